@@ -28,7 +28,7 @@ import zlib
 from array import array
 from collections import Counter, defaultdict, deque
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from io import TextIOWrapper
 from itertools import accumulate, chain, compress, filterfalse, islice, repeat, takewhile
 from operator import add, getitem
@@ -2415,18 +2415,19 @@ def reveal(path: str, *, select: bool) -> None:
 
 CJK = "\u1100-\u11ff\u3005-\u3007\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u9fff\uac00-\ud7a3\U00020000-\U000323af"
 UNSPACED = "\u0e01-\u0e3a\u0e40-\u0e4e\u0e81-\u0ece\u1000-\u103f\u1780-\u17d3"  # Thai, Lao, Burmese, Khmer
-FUNCTION_WORDS = (
-    " a about after all also am an and any are as at be because been before being both but by can could d did do does"
-    " doing during each for from had has have having he her here hers him his how i if in into is it its just ll m many"
-    " me might more most much must my no nor not of on or other our out over re s shall she should so some such t than"
-    " that the their them then there these they this those through to too under until up us ve very was we were what"
-    " when where which while who whom whose why will with would you your "
+FUNCTION_WORDS = set(
+    """a about after all also am an and any are as at be because been before being both but by can could d did do does
+    doing during each for from had has have having he her here hers him his how i if in into is it its just ll m many me
+    might more most much must my no nor not of on or other our out over re s shall she should so some such t than that
+    the their them then there these they this those through to too under until up us ve very was we were what when where
+    which while who whom whose why will with would you your""".split()  # noqa: SIM905
 )
-BIGRAM, GRAM, FUNCTION_WORD, LABEL, RESPELLED = 0.6, 0.25, 0.2, 0.3, 0.7  # weights in a query; all else weighs 1
+BIGRAM, GRAM, FUNCTION_WORD, LABEL, RESPELLED = 0.6, 0.25, 0.4, 0.25, 0.7  # weights in a query; all else weighs 1
 K1, B = 1.2, 0.75
 ENOUGH_OF_QUERY, ENOUGH_OF_BEST = 0.4, 0.5  # what a note with only fragments of the query must score, as shares
 LONGEST_WORD, OVERLONG = 40, "=…"
 SPOTS_PER_NEEDLE, FAINT_MATCHES = 200, 5
+PASSAGE_CHARS, PASSAGE_SHARE, REORDERED = 120, 0.5, 5  # the best passage's part in ordering the first few hits
 
 # Term frequency and note length are each kept as one byte, a logarithm with STEPS to the octave. Their sum then stands
 # for tf / K, of which BM25's saturation is a function, so one addition and one translate score a term in all notes.
@@ -2523,12 +2524,16 @@ def split_word(word: str) -> tuple[list[str], list[str]]:
     return pieces, [other for other in others if len(other) <= LONGEST_WORD]
 
 
-def fragments(piece: str) -> dict[str, float]:
-    """The terms by which inflections and compounds of a word find each other, with their weights."""
-    return {
-        **{"~" + gram: GRAM for gram in grams(f"^{piece}$", 4)},
-        "^" + (piece if piece[0].isdigit() else piece[:4]): 1,
-    }
+def fragments(piece: str, step: int = 1) -> dict[str, float]:
+    """The terms by which inflections and compounds of a word find each other, with their weights.
+
+    A query does as well with every second 4-gram, in half the time.
+    """
+    if piece in FUNCTION_WORDS:
+        return {}
+    every = ["~" + gram for gram in grams(f"^{piece}$", 4)]
+    parts = {term: GRAM * len(every) / len(every[::step]) for term in every[::step]}
+    return {**parts, "^" + (piece if piece[0].isdigit() else piece[:4]): 1}
 
 
 def word_terms(word: str) -> list[str]:
@@ -2548,16 +2553,16 @@ def key_terms(text: str) -> set[str]:
     """The terms that stand for whole words that carry meaning."""
     words, runs, unspaced = split_scripts(text)
     readings = [piece for word in words for piece in chain(*split_word(word))]
-    terms = {"=" + stem(piece[:LONGEST_WORD]) for piece in readings if f" {piece} " not in FUNCTION_WORDS}
+    terms = {"=" + stem(piece[:LONGEST_WORD]) for piece in readings if piece not in FUNCTION_WORDS}
     return terms.union(*(grams(run, 2) or [run] for run in runs), *(grams(run, 3) or [run] for run in unspaced))
 
 
 def phrase_terms(phrase: str) -> set[str]:
     """Terms that every text with this phrase has, even if the phrase starts or ends inside a word."""
     words, runs, unspaced = split_scripts(phrase)
-    inner = {
-        "~" + gram for word in words for piece in split_word(word)[0] for gram in grams(piece, 4) if gram.isalpha()
-    }
+    pieces = (piece for word in words for piece in split_word(word)[0])
+    common = " ".join(FUNCTION_WORDS)  # which have no 4-grams in the index
+    inner = {"~" + gram for piece in pieces for gram in grams(piece, 4) if gram.isalpha() and gram not in common}
     return inner.union(*(grams(run, 2) or [run] for run in runs), *(grams(run, 3) for run in unspaced))
 
 
@@ -2573,17 +2578,27 @@ def edit_distance(a: str, b: str) -> int:
     return above[-1]
 
 
+def tally(counts: bytearray, first: int, numbers: bytes | bytearray) -> None:
+    """Count each text's occurrences, up to 255."""
+    view = memoryview(counts)[first:] if first else counts
+    for number in memoryview(numbers).cast("H"):
+        try:  # noqa: SIM105 (`suppress` would cost more than the loop itself)
+            view[number] += 1
+        except ValueError:
+            pass
+
+
 class Draft:
     """Postings in the making, for a bounded number of texts."""
 
     def __init__(self) -> None:
-        self.words: dict[str, array[int]] = defaultdict(partial(array, "H"))
-        self.terms: dict[str, array[int]] = defaultdict(partial(array, "H"))
+        self.words: dict[str, bytearray] = defaultdict(bytearray)
+        self.terms: dict[str, bytearray] = defaultdict(bytearray)
         self.texts = self.occurrences = 0
 
     @property
     def full(self) -> bool:
-        return self.texts >= 4096 or self.occurrences > 4_000_000 or 8 * len(self.words) + len(self.terms) > 400_000
+        return self.texts >= 8192 or self.occurrences > 6_000_000 or 8 * len(self.words) + len(self.terms) > 400_000
 
     def add(self, text: str, label: str = "") -> int:
         """Take in one text, and return its length. A word's terms are worked out once, in `finish`."""
@@ -2593,10 +2608,11 @@ class Draft:
         terms += chain.from_iterable(grams(run, 3) or [run] for run in unspaced)
         length = len(words) + len(characters) + sum(map(len, unspaced))
         terms += ["!" + term for term in key_terms(label)] if label else []
+        number = self.texts.to_bytes(2, sys.byteorder)
         for postings, keys in ((self.words, words), (self.terms, terms)):
-            deque(map(array.append, map(postings.__getitem__, keys), repeat(self.texts)), 0)  # a loop that runs in C
+            deque(map(bytearray.extend, map(postings.__getitem__, keys), repeat(number)), 0)  # a loop that runs in C
         self.texts += 1
-        self.occurrences += 3 * len(words) + len(terms)
+        self.occurrences += 2 * len(words) + len(terms)
         return length
 
     def finish(self) -> dict[str, bytes]:
@@ -2610,14 +2626,14 @@ class Draft:
             if term[0] == "'":
                 spellings[f"<{term[1]}{len(term) - 1}"].append(term[1:])
                 spellings[f">{term[-1]}{len(term) - 1}"].append(term[1:])
-            if len(numbers) <= min(255, 4 + self.texts // 16):
-                postings[term] = SPARSE + numbers.tobytes()
+            if len(numbers) <= 8 + self.texts // 4:
+                postings[term] = SPARSE + numbers
             else:
                 counts = bytearray(self.texts)
-                for number, count in Counter(numbers).items():
-                    counts[number] = count if count < MOST_TF else MOST_TF
+                tally(counts, 0, numbers)
                 postings[term] = DENSE + counts
-        return {**postings, **{key: " ".join(words).encode() for key, words in spellings.items()}}
+        postings.update((key, " ".join(words).encode()) for key, words in spellings.items())
+        return postings
 
 
 def picked(postings: Mapping[str, bytes], terms: Sequence[str]) -> dict[str, bytes]:
@@ -2655,8 +2671,8 @@ class Query:
         self.anchors = self.anchors or {term for term in self.weights if term[0] == "="}
 
     def add_word(self, word: str, weight: float, *, anchor: bool = True, whole_only: bool = False) -> None:
-        light, whole = f" {word} " in FUNCTION_WORDS, "=" + stem(word)
-        for term, share in {whole: 1, **({} if whole_only else fragments(word))}.items():
+        light, whole = word in FUNCTION_WORDS, "=" + stem(word)
+        for term, share in {whole: 1, **({} if whole_only else fragments(word, 2))}.items():
             self.weights[term] = max(self.weights.get(term, 0), weight * share * (FUNCTION_WORD if light else 1))
         self.words.append(word)
         if anchor and not light:
@@ -2688,6 +2704,10 @@ class Ranking(NamedTuple):
         return {needle: worth for needle, worth in needles.items() if worth > least}
 
 
+def length_code(length: float) -> int:
+    return min(255, round(STEPS * math.log2(max(length, 1))))
+
+
 class Corpus:
     """Texts that can be ranked. They are numbered through a row of segments, each with its own postings."""
 
@@ -2701,7 +2721,7 @@ class Corpus:
     def extend(self, lengths: Sequence[int], look_up: Callable[[Sequence[str]], Mapping[str, bytes]]) -> None:
         self.segments.append((len(self.alive), len(lengths), look_up))
         self.lengths.extend(lengths)
-        self.length_codes.extend(min(255, round(STEPS * math.log2(length or 1))) for length in lengths)
+        self.length_codes.extend(map(length_code, lengths))
         self.alive += b"\xff" * len(lengths)
         self.count += len(lengths)
         self.total_length += sum(lengths)
@@ -2726,8 +2746,7 @@ class Corpus:
             if data[:1] == DENSE:
                 codes[first : first + len(data) - 1] = data[1:]
             else:
-                for number in array("H", data[1:]):
-                    codes[first + number] += 1
+                tally(codes, first, data[1:])
         return codes
 
     def holders(self, postings: Iterable[tuple[int, bytes]]) -> int:
@@ -2757,7 +2776,12 @@ class Corpus:
     def respell(self, query: Query, found: dict[str, list[tuple[int, bytes]]]) -> None:
         for word in list(dict.fromkeys(query.words))[:30]:
             whole = "=" + stem(word)
-            if len(word) > 3 and whole in query.anchors and not re.search(r"[\d+#]", word):
+            if (
+                len(word) > 3
+                and word not in FUNCTION_WORDS
+                and whole in query.anchors
+                and not re.search(r"[\d+#]", word)
+            ):
                 unknown = not self.holders(found.get(whole, []))
                 if unknown and (better := self.nearest_spelling(word)):
                     query.respelled[word] = better
@@ -2765,46 +2789,89 @@ class Corpus:
                     found.update(self.postings(["=" + stem(better)]))
 
     def rank(self, query: Query) -> Ranking:
-        """BM25 for all texts at once: each is a 32-bit lane of one integer."""
-        labels = {"!" + term: LABEL * query.weights[term] for term in query.anchors}
+        """BM25 for all texts at once: each has a 32-bit lane in one integer."""
+        labels = ["!" + term for term in query.anchors]
         found = self.postings([*query.weights, *labels])
         self.respell(query, found)
-        size, average = len(self.alive), self.total_length / (self.count or 1) or 1
-        scaled = (K1 * (1 - B + B * 2 ** (code / STEPS) / average) for code in range(256))
-        table = bytes(max(0, 60 - round(STEPS * math.log2(k))) for k in scaled)
-        norms, alive = little(self.length_codes.translate(table)), little(self.alive)
-        total, anchored, ideal, worth = 0, 0, 0.0, dict[str, float]()
-        for term, weight in {**query.weights, **labels}.items():
-            codes = little(self.spread(found[term]).translate(TF_CODES)) & alive if term in found else 0
-            levels = (codes + norms).to_bytes(size, "little").translate(SATURATION) if codes else b""
-            users = len(levels) - levels.count(0)
+        sheet, ideal, worth = Scoresheet(self), 0.0, dict[str, float]()
+        for term, weight in query.weights.items():
+            levels, users = sheet.levels(found.get(term, []))
             value = weight * math.log(1 + (self.count - users + 0.5) / (users + 0.5))
-            if term in labels:  # a name counts the same however long the note is
-                value, levels = LABEL * worth.get(term[1:], 0), levels.translate(PRESENT)
-            else:
-                ideal += value
+            ideal += value
             if users:
                 worth[term] = value
-                total += math.ceil(128 * value) * little(levels.decode("latin-1").encode("utf-32-le"))
-                anchored |= codes if term in query.anchors else 0
-        scores = array("I", total.to_bytes(4 * size, "little"))
-        if sys.byteorder == "big":
-            scores.byteswap()
-        enough = ENOUGH_OF_QUERY * ideal * SCORE_UNIT
-        if anchored:
-            enough = min(enough, ENOUGH_OF_BEST * max(scores))
-        matching = anchored | int.from_bytes(bytes(map(int(enough).__lt__, scores)), "little")
+                sheet.add(levels, value, anchor=term in query.anchors)
+        for term in found.keys() & labels:  # a name counts the same however long its note is
+            levels = sheet.levels(found[term])[0]
+            flat = dict.fromkeys(levels, 255) if isinstance(levels, dict) else levels.translate(PRESENT)
+            sheet.add(flat, LABEL * worth.get(term[1:], 0), anchor=False)
+        scores, anchored = sheet.totals()
+        enough = min(ENOUGH_OF_QUERY * ideal * SCORE_UNIT, ENOUGH_OF_BEST * max(scores) if anchored else math.inf)
+        matching = anchored | above(scores, int(enough))
         faint = not matching and any("\u3400" <= term <= "\u9fff" for term in worth)
         if faint:  # unlike a letter, a Han character means something by itself
-            matching = little(bytes(map(max(1, sorted(scores)[-FAINT_MATCHES:][0]).__le__, scores)))
-        return Ranking(query, list(compress(range(size), matching.to_bytes(size, "little"))), scores, worth, faint)
+            matching = above(scores, max(1, sorted(scores)[-FAINT_MATCHES:][0]) - 1)
+        numbers = compress(range(len(scores)), matching.to_bytes(len(scores), "little"))
+        return Ranking(query, list(numbers), scores, worth, faint)
+
+
+def above(scores: array[int], least: int) -> int:
+    """A mask with a byte for each score, not zero where the score is above `least`. Carries do the comparing."""
+    order = sys.byteorder
+    raised = int.from_bytes(scores, order) + int.from_bytes(array("I", [2**31 - 1 - least]) * len(scores), order)
+    return little(raised.to_bytes(4 * len(scores), order)[3 * (order == "little") :: 4].translate(bit_field(7, 1)))
+
+
+@lru_cache(4)
+def length_norms(average: int) -> bytes:
+    """From the code of a text's length to the code of BM25's K, given the code of the average length."""
+    return bytes(
+        max(0, 60 - round(STEPS * math.log2(K1 * (1 - B + B * 2 ** ((n - average) / STEPS))))) for n in range(256)
+    )
+
+
+class Scoresheet:
+    """Adds up one query's terms: a common one for all texts in a few steps, a rare one text by text."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self.corpus, self.size = corpus, len(corpus.alive)
+        self.norms = corpus.length_codes.translate(length_norms(length_code(corpus.total_length / (corpus.count or 1))))
+        self.all_norms, self.all_alive = little(self.norms), little(corpus.alive)
+        self.common = self.common_anchors = 0
+        self.rare, self.rare_anchors = array("I", bytes(4 * self.size)), bytearray(self.size)
+
+    def levels(self, postings: Sequence[tuple[int, bytes]]) -> tuple[bytes | dict[int, int], int]:
+        """A term's saturated frequency in each living text, out of 255; and how many texts have it."""
+        if all(data[:1] == SPARSE for _, data in postings) and sum(len(data) for _, data in postings) < self.size // 20:
+            counts = Counter([first + n for first, data in postings for n in array("H", data[1:])])
+            alive, norms = self.corpus.alive, self.norms
+            rare = {n: SATURATION[TF_CODES[min(count, 255)] + norms[n]] for n, count in counts.items() if alive[n]}
+            return rare, len(rare)
+        codes = little(self.corpus.spread(postings).translate(TF_CODES)) & self.all_alive
+        levels = (codes + self.all_norms).to_bytes(self.size, "little").translate(SATURATION)
+        return levels, self.size - levels.count(0)
+
+    def add(self, levels: bytes | dict[int, int], value: float, *, anchor: bool) -> None:
+        factor = math.ceil(128 * value)
+        if isinstance(levels, dict):
+            for number, level in levels.items():
+                self.rare[number] += factor * level
+                self.rare_anchors[number] |= anchor
+        else:
+            self.common += factor * int.from_bytes(levels.decode("latin-1").encode("utf-32")[4:], sys.byteorder)
+            self.common_anchors |= little(levels) if anchor else 0
+
+    def totals(self) -> tuple[array[int], int]:
+        """Each text's score, and a mask of the texts that have an anchor."""
+        total = (self.common + int.from_bytes(self.rare, sys.byteorder)).to_bytes(4 * self.size, sys.byteorder)
+        return array("I", total), self.common_anchors | little(self.rare_anchors)
 
 
 PUNCTUATION = bytes(byte if chr(byte).isalnum() or byte > 127 or byte in b"+#" else 32 for byte in range(256))
 
 
-def best_spot(text: str, needles: Mapping[str, float], width: int = 120) -> int:
-    """The position of the weightiest match within the stretch of text that matches best; -1 if nothing matches."""
+def best_spot(text: str, needles: Mapping[str, float]) -> tuple[int, float]:
+    """Of the passage that matches best, the position of its weightiest match (-1 if there is none), and its score."""
     folded = fold(narrow(text))
     view = f" {folded} ".encode().translate(PUNCTUATION).decode()
     spots = []
@@ -2820,7 +2887,7 @@ def best_spot(text: str, needles: Mapping[str, float], width: int = 120) -> int:
     for last, (at, needle) in enumerate(spots):
         score += 0 if inside[needle] else needles[needle]
         inside[needle] += 1
-        while spots[first][0] < at - width:
+        while spots[first][0] < at - PASSAGE_CHARS:
             gone, first = spots[first][1], first + 1
             inside[gone] -= 1
             score -= 0 if inside[gone] else needles[gone]
@@ -2830,9 +2897,9 @@ def best_spot(text: str, needles: Mapping[str, float], width: int = 120) -> int:
     for at, needle in spots[window]:
         lines[folded.rfind("\n", 0, at) + 1].setdefault(needle, at)
     if not lines:
-        return -1
+        return -1, 0
     start = max(lines, key=lambda line: sum(map(needles.__getitem__, lines[line])))
-    return unfolded(text, folded, lines[start][max(lines[start], key=needles.__getitem__)])
+    return unfolded(text, folded, lines[start][max(lines[start], key=needles.__getitem__)]), best
 
 
 def phrase_spot(text: str, phrase: str) -> int:
@@ -2900,6 +2967,7 @@ class Hit(NamedTuple):
     day: str
     text: str
     position: int
+    score: float
 
 
 class Found(NamedTuple):
@@ -3026,7 +3094,9 @@ class Segment:
         self.small = len(entries) <= 512 and buckets <= 12_000 and sum(entry.length for entry in entries) <= 500_000
 
     def bucket(self, term: str) -> int:
-        return 1 + zlib.crc32(term.encode()) % self.buckets
+        return (
+            1 + zlib.crc32(term.lstrip("!=^").encode()) % self.buckets
+        )  # terms that are asked for together lie together
 
     def save(self) -> None:
         parts: list[dict[str, bytes]] = [{} for _ in range(self.buckets + 1)]
@@ -3298,47 +3368,52 @@ class Index:
             except Lost:
                 self.rearrange([segment for segment in self.segments if not segment.lost])
                 self.take_in_cache()
-        entries, scores = self.entries, ranking.scores
+        entries, needles = self.entries, ranking.needles()
         numbers = ranking.matches if keyword and query.weights else list(self.numbers.values())
         if any(filters):
             numbers = [n for n in numbers if filters.admit(entries[n], self.files[entries[n].name][1] / 1e9)]
         if phrase:
-            numbers = [n for n in numbers if possible[n] and self.phrase_at(entries[n].name, phrase, job)]
-        total = len(numbers)
-        if total > page.stop and query.weights:  # sort only those that can reach the page
-            from heapq import nlargest
+            numbers = [n for n in numbers if possible[n] and self.has_phrase(entries[n].name, phrase, job)]
+        ordered = self.in_order(numbers, ranking, max(page.stop, REORDERED))
 
-            least = nlargest(page.stop, map(scores.__getitem__, numbers))[-1]
-            numbers = [n for n in numbers if scores[n] >= least]
-        numbers.sort(key=lambda n: entries[n].name)
-        if query.weights:
-            numbers.sort(key=scores.__getitem__, reverse=True)
-        else:
-            numbers.sort(key=lambda n: (self.day(entries[n]), self.files[entries[n].name][1]), reverse=True)
-        needles = ranking.needles()
+        def hit(number: int) -> Hit:
+            return self.hit(entries[number], ranking.scores[number] / SCORE_UNIT, needles, phrase)
+
+        first = sorted(map(hit, ordered[:REORDERED]), key=lambda h: -h.score)[page] if page.start < REORDERED else []
+        hits = chain(first, map(hit, ordered[max(page.start, REORDERED) : page.stop]))
         return Found(
-            (self.hit(entries[n], needles, phrase) for n in numbers[page]),
-            total,
-            query.respelled if keyword else {},
-            ranking.faint and bool(keyword and total),
+            hits, len(numbers), query.respelled if keyword else {}, ranking.faint and bool(keyword and numbers)
         )
+
+    def in_order(self, numbers: list[int], ranking: Ranking, needed: int) -> list[int]:
+        """At least the first `needed`: the best first, or with no words to go by, the newest."""
+        from heapq import nlargest
+
+        entries, scores = self.entries, ranking.scores
+        if not ranking.query.weights:
+            return nlargest(
+                needed, numbers, lambda n: (self.day(entries[n]), self.files[entries[n].name][1], entries[n].name)
+            )
+        theirs = list(map(scores.__getitem__, numbers))
+        least = min(nlargest(needed, theirs), default=0)
+        return sorted(compress(numbers, map(least.__le__, theirs)), key=lambda n: (-scores[n], entries[n].name))
 
     def day(self, entry: Entry) -> str:
         return entry.day or local_time(self.files[entry.name][1] / 1e9)
 
-    def phrase_at(self, name: str, phrase: str, job: Job) -> bool:
+    def has_phrase(self, name: str, phrase: str, job: Job) -> bool:
         job.check()
         return plain(phrase) in plain(narrow(f"{self.read_text(name)[0]}\0{name}"))
 
-    def hit(self, entry: Entry, needles: Mapping[str, float], phrase: str) -> Hit:
+    def hit(self, entry: Entry, score: float, needles: Mapping[str, float], phrase: str) -> Hit:
         """The passage comes from the file as it is now, never from the cache."""
         text, _ = self.read_text(entry.name)
-        position = phrase_spot(text, phrase) if phrase else -1
-        if position < 0:
-            position = best_spot(text, needles)
+        position, passage_score = best_spot(text, needles)
+        if phrase and (spot := phrase_spot(text, phrase)) >= 0:
+            position = spot
         if position < 0:
             position = min(len(text) - len(text[body_start(text) :].lstrip()), max(len(text) - 1, 0))
-        return Hit(entry.name, self.day(entry), text, position)
+        return Hit(entry.name, self.day(entry), text, position, score + PASSAGE_SHARE * passage_score)
 
     def gaps(self) -> dict[str, list[str]]:
         """The files that a search could not see all of, by reason."""
