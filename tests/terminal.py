@@ -8,10 +8,11 @@ import struct
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 CTRL_C, CTRL_D, CTRL_U, ENTER = "\x03", "\x04", "\x15", "\r"
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-PATIENCE = 60
+PATIENCE = 30
 # Ctrl-C is a signal only in a controlling terminal, and a test run in the background inherits it as ignored.
 TAKE_TERMINAL = """
 import fcntl, os, signal, sys, termios
@@ -96,6 +97,15 @@ class Terminal:
             assert self.process.poll() is None and time.monotonic() < deadline, f"no key is awaited:\n{self.text}"
             time.sleep(0.005)
         self.type(keys)
+
+    def interrupt(self):
+        """Ctrl-C, again if nothing happens: Python's readline misses one that comes while it is still echoing."""
+        self.type(CTRL_C)
+        for _ in range(PATIENCE // 3):
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(3)
+                return
+            self.type(CTRL_C)
 
     def finish(self):
         """Wait for the command to end, and return its exit status."""
