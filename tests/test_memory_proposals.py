@@ -257,6 +257,13 @@ def test_a_correction_follows_a_line_that_only_moved_and_a_second_one_is_stale(c
     assert re.findall(r"\w+day", text) == ["Friday"] and "stale" in header and statuses(root) == ["accepted", "pending"]
 
 
+def test_white_space_that_an_editor_adds_or_trims_makes_nothing_stale(client, root):
+    write(root, {"MEMORY.md": MEMORY.replace("Tuesday", "Tuesday  ")})
+    tick(root, propose(client, "Meets on Friday", replaces="Tuesday"))
+    write(root, {"MEMORY.md": MEMORY})
+    assert re.findall(r"\w+day", client.call("memory_get").texts[1]) == ["Friday"]
+
+
 def test_accepting_makes_the_section_if_it_is_missing(client, root):
     write(root, {"MEMORY.md": "# Mine\n\n- no line end"})
     tick(root, propose(client, "Prefers tea"))
