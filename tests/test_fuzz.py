@@ -1,0 +1,242 @@
+"""Seeded fuzzing of the JSON-RPC reader, tool arguments and the Markdown parser. `--full` runs far more cases."""
+
+import json
+import random
+import subprocess
+from contextlib import suppress
+
+import pytest
+from support import launcher, snapshot, write
+
+import server
+from test_client import HANDSHAKE, STATELESS, host_env
+
+META = "io.modelcontextprotocol/"
+ODD_TEXTS = [
+    *("", " ", "\0", "\n", "\r", "\ud800", "\ufeff", "\u2028", "\u202e", "\u0301", "İ", "ß", "ﷺ", "²", "٣", "🍵", "茶"),
+    *("#", "*", "?", "[", "(", '"', "%s", "{0}", "\\1", "null", "true", "-1", "[]", '["a",', '[""]', "x" * 3_000),
+]
+ODD_VALUES = [None, True, False, 0, 1, -1, 2**31, 10**30, 0.5, 1e308, *ODD_TEXTS]
+MARKUP = [
+    *(
+        "\n",
+        "\n",
+        "\n",
+        "\n\n",
+        " ",
+        "    ",
+        "\t",
+        "# ",
+        "## ",
+        "####### ",
+        "#",
+        "---",
+        "---\n",
+        "...",
+        "===",
+        "- ",
+        "> ",
+    ),
+    *(
+        "`",
+        "``",
+        "```",
+        "~~~",
+        "[",
+        "]",
+        "[[",
+        "]]",
+        "![",
+        "](",
+        "(",
+        ")",
+        "<",
+        ">",
+        "<img src=",
+        "|",
+        "\\",
+        "]: ",
+        ":",
+    ),
+    *(
+        '"',
+        "'",
+        ",",
+        "tags: ",
+        "date: ",
+        "aliases:",
+        "title: ",
+        "a",
+        "tea",
+        "a.png",
+        "%20",
+        "%ff",
+        "/",
+        "1. ",
+        "茶",
+        "，",
+    ),
+    *(
+        "2026-03-02",
+        "2026-02-31",
+        "0000-00-00",
+        "T25:00",
+        "T23:00+99",
+        "２０２６年３月２日",
+        "\u2028",
+        "\xa0",
+        "\u0301",
+        "İ",
+    ),
+    *("\n# a\n", "\n## tea\n", "\n```\n", "![](a.png)", "[a]", "\n[a]: ", " #tag"),
+]
+DATES = ["2026-03-02", "2026/3/2 9:30", "0001-01-01", "9999-12-31", "9999-12-30", "1969-12-31T23:59:59Z", "03/04/2026"]
+PATHS = ["a.md", "b/c.md", "b", "b/new.md", "茶.txt", "a.png", "a.md/x", ".", "../a.md", "MEMORY.md", "memory/inbox.md"]
+LIKELY = {
+    "path": PATHS,
+    "images": [["a.png"], "a.md", ["a.png", "gone.png"]],
+    "mode": ["new", "overwrite", "append", "replace", "restore"],
+    "version": ["list", "20260302-000000-000000-abcd"],
+    "target": ["inbox", "AGENTS.md", "skill:brew", "skill:"],
+    "token": ["open sesame"],
+    "kind": ["forget", "preference"],
+    **dict.fromkeys(("date_from", "date_to", "modified_after", "modified_before"), DATES),
+}
+BY_TYPE = {"integer": [0, 1, 2, "3", 200, 10**9], "boolean": [True, False], "array": ["md", ["tag", "a/b"]]}
+NO_DESKTOP = """
+def absent(*_, **__):
+    raise server.Refusal("There is no desktop.")
+server.reveal = server.clipboard_image = absent
+"""
+
+
+def junk(rng, depth=0):
+    kind = rng.randrange(8 if depth < 3 else 6)
+    if kind < 6:
+        return rng.choice(ODD_VALUES)
+    items = [junk(rng, depth + 1) for _ in range(rng.randrange(3))]
+    return items if kind == 6 else {rng.choice(["id", "name", "method", "_meta", ""]): item for item in items}
+
+
+def markdown(rng, most=60):
+    return rng.choice(["", "---\n"]) + "".join(rng.choices(MARKUP, k=rng.randrange(most)))
+
+
+def mutated(rng, value):
+    """The value with some of its members dropped or swapped for junk."""
+    if rng.random() < 0.07:
+        return junk(rng)
+    if isinstance(value, dict):
+        return {key: mutated(rng, member) for key, member in value.items() if rng.random() > 0.07}
+    return value
+
+
+def random_line(rng):
+    def message():
+        methods = ["initialize", "ping", "server/discover", "prompts/list", "tools/call", "notifications/cancelled"]
+        meta = {META + "clientCapabilities": {}, META + "clientInfo": {"name": "a"}, "progressToken": 1}
+        meta.update({META + "protocolVersion": STATELESS} if rng.random() < 0.5 else {})
+        params = {"name": "read_file", "arguments": {"path": "a.md"}, "requestId": rng.randrange(9), "_meta": meta}
+        params.update(protocolVersion="2025-03-26", clientInfo={"name": "a"})
+        return mutated(rng, {"jsonrpc": "2.0", "id": rng.randrange(9), "method": rng.choice(methods), "params": params})
+
+    line = bytearray(json.dumps(message() if rng.random() < 0.8 else [message(), message()]).encode())
+    for _ in range(rng.choice([0, 0, 0, 1, 5])):
+        at = rng.randrange(len(line) + 1)
+        line[at : at + rng.randrange(4)] = rng.choice([rng.randbytes(1), b"", b"{", b"]", b'"', b"\\u", b"1e999"])
+    return bytes(line)
+
+
+def test_any_input_gets_only_well_formed_replies_and_the_last_request_is_answered(home, root, full):
+    write(root, {"a.md": "tea"})
+    rng = random.Random(1)
+    lines = [random_line(rng) for _ in range(200_000 if full else 3_000)]
+    lines.append(b'{"jsonrpc":"2.0","id":"last","method":"tools/call","params":{"name":"list_directory"}}')
+    env = host_env(home, root)
+    done = subprocess.run(launcher(), input=b"\n".join(lines), env=env, capture_output=True, timeout=900)
+    assert (done.returncode, done.stderr) == (0, b"")
+    sent = [json.loads(line, parse_constant=pytest.fail) for line in done.stdout.decode().splitlines()]
+    replies = [reply for line in sent for reply in (line if isinstance(line, list) else [line])]
+    assert all(reply["jsonrpc"] == "2.0" and ("result" in reply) != ("error" in reply) for reply in replies)
+    assert {r["error"]["code"] for r in replies if "error" in r} == {-32700, -32600, -32601, -32602, -32022}
+    assert replies[-1]["id"] == "last" and "a.md" in replies[-1]["result"]["content"][0]["text"]
+
+
+def random_arguments(rng, schema):
+    arguments = {}
+    for name, argument in schema["properties"].items():
+        if name in ("content", "keyword", *schema.get("required", [])) or rng.random() < 0.2:
+            likely = LIKELY.get(name) or BY_TYPE.get(argument["type"]) or ["tea", "a", markdown(rng, 20)]
+            arguments[name] = junk(rng) if rng.random() < 0.15 else rng.choice(likely)
+    return arguments
+
+
+@pytest.mark.parametrize("version", [HANDSHAKE, STATELESS])
+def test_any_arguments_get_a_result_or_a_reason_and_never_pass_the_gate(start, tmp_path, root, full, version):
+    from PIL import Image
+
+    rng, fixed = random.Random(version), {"AGENTS.md": b"Be brief.\n", "skills/brew/SKILL.md": b"Boil water.\n"}
+    write(root, {"a.md": "# a\ntea ![](a.png)\n", "b/c.md": "## tea\n", "MEMORY.md": "## Auto-captured\n", **fixed})
+    Image.new("RGB", (2, 2)).save(root / "a.png")
+    env = {"MEMORY_MCP_WRITE_TOKEN": "open sesame", "MEMNOOK_DOWNLOADS": "off"}
+    client = start(patch=NO_DESKTOP, version=version, MEMNOOK_RESPONSE_BUDGET_BYTES="100000", **env)
+    tools, outcomes = client.tools(), set()
+    for name in rng.choices([*tools, *["save_file", "search_files", "read_file"] * 5], k=10_000 if full else 500):
+        arguments, memory = random_arguments(rng, tools[name]["inputSchema"]), (root / "MEMORY.md").read_bytes()
+        result = client.attempt(name, **arguments)
+        assert result.text and "internal error" not in result.text, (name, arguments)
+        assert len(client.last_line) <= 100_000
+        assert name == "memory_write" or (root / "MEMORY.md").read_bytes() == memory
+        outcomes.add((name, result.failed))
+    assert outcomes >= {(name, failed) for name in ("save_file", "search_files", "read_file") for failed in (0, 1)}
+    assert snapshot(root).items() >= fixed.items()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["home", "notes"]
+
+
+def test_the_markdown_parser_gives_positions_that_fit_any_text(full):
+    rng = random.Random(2)
+    for _ in range(200_000 if full else 4_000):
+        text = markdown(rng)
+        fields, previous = server.front_matter(text), server.body_start(text)
+        assert all(tag and tag == tag.strip("#/") for tag in server.note_tags(text, fields)), text
+        assert len(server.written_day(*fields.get("date", []), text)) in (0, 10), text
+        assert all(text[position] in "[]<" and target for position, target in server.links(text)), text
+        assert server.image_links(text, 0, len(text)).keys() <= {target for _, target in server.links(text)}, text
+        for heading in server.headings(text):
+            assert previous <= heading.start < heading.body <= server.section_end(text, heading) <= len(text), text
+            assert text[: heading.start][-1:] in ("", "\n") and 1 <= len(heading.trail) <= heading.level <= 6, text
+            with suppress(server.Refusal):
+                assert server.find_section(text, heading.trail[-1]) in server.headings(text), text
+            previous = heading.body
+        lines = rng.randrange(8)
+        assert text[server.skip_lines(text, lines) :] == "\n".join(text.split("\n")[lines:]), text
+
+
+def test_any_note_is_indexed_and_read_back_as_it_is(client, root, full):
+    rng = random.Random(3)
+    notes = {f"note{n}.md": markdown(rng, 150) for n in range(5_000 if full else 150)}
+    write(root, notes)
+    assert f" of {len(notes)} files" in client.call("search_files", file_types="md").text
+    client.call("search_files", keyword="tea 茶", limit=200)
+    client.call("search_files", diagnostics_only=True)
+    for name, text in notes.items():
+        assert client.call("read_file", path=name).texts[1] == text
+
+
+PARSE_RUNS = """
+for unit in UNITS:
+    run = unit * (SIZE // len(unit))
+    for text in (run, f"---\\ntags: [{run}\\n---\\n", f"# {run}x", f"{run} {unit}{'x' * SIZE}"):
+        print(ascii(unit), flush=True)
+        server.note_tags(text, server.front_matter(text))
+        server.written_day(text), list(server.headings(text)), list(server.links(text))
+sys.exit(0)
+"""
+
+
+def test_long_runs_of_markup_do_not_hang_the_parser(full):
+    """A pattern that backtracks needs many minutes for one of these texts."""
+    units = sorted(set(MARKUP)) if full else ["`", "~", "[", "#", " ", "-", ">", '"', "\n"]
+    command = launcher(f"UNITS, SIZE = {units!a}, 300_000{PARSE_RUNS}")
+    done = subprocess.run(command, capture_output=True, timeout=900 if full else 60)
+    assert (done.returncode, done.stdout.count(b"\n")) == (0, 4 * len(units)), done.stderr

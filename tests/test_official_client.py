@@ -1,0 +1,31 @@
+"""The official Python client does the main job in both protocol eras."""
+
+import asyncio
+import sys
+
+import pytest
+
+from test_client import HANDSHAKE, SERVER, STATELESS, host_env
+
+NOTE = "# 网关\n\n权限设计采用 RBAC，周五评审。\n"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 10), reason="the mcp package needs Python 3.10")
+@pytest.mark.parametrize(("mode", "version"), [("legacy", HANDSHAKE), (STATELESS, STATELESS), ("auto", STATELESS)])
+def test_a_note_is_saved_found_by_a_chinese_question_and_read_back(home, root, mode, version):
+    from mcp import Client, StdioServerParameters
+
+    async def converse():
+        server = StdioServerParameters(command=sys.executable, args=[str(SERVER)], env=host_env(home, root))
+        async with Client(server, mode=mode, read_timeout_seconds=120) as client:
+            assert client.protocol_version == version
+            assert {"save_file", "search_files", "read_file"} <= {t.name for t in (await client.list_tools()).tools}
+            for path, content in (("projects/网关.md", NOTE), ("life/午饭.md", "今天吃了番茄牛腩。\n")):
+                assert not (await client.call_tool("save_file", {"path": path, "content": content})).is_error
+            found = await client.call_tool("search_files", {"keyword": "权限是怎么设计的？"})
+            assert "\n1. projects/网关.md:3 " in found.content[0].text
+            assert (await client.call_tool("read_file", {"path": "projects/网关.md"})).content[1].text == NOTE
+            assert (await client.call_tool("read_file", {"path": "missing.md"})).is_error
+
+    asyncio.run(converse())
+    assert (root / "projects" / "网关.md").read_bytes() == NOTE.encode()
