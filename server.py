@@ -201,12 +201,14 @@ IMAGE_TYPES = {"png", "jpg", "jpeg", "jfif", "gif", "webp", "bmp", "svg", "tif",
 FENCE = r"(?m)^[ \t>]*(?:[-*] )?(`{3,}(?!.*`)|~{3,})(.*)"
 HEADING = r"(?m)\n {0,3}(?:(#{1,6})[ \t](.*)|(=+|--+)[ \t]*$)"
 CODE_SPAN = r"(?<!`)(`{1,3})(?!`).{1,1000}?(?<!`)\1(?!`)"
-INDENTED_CODE = r"\n\n(?: {4}|\t)(?![ \t]*(?:[-*+]|\d+[.)]) ).*(?:\n(?: {4}|\t).*){0,500}"
+INDENTED_CODE = (  # after a paragraph that is no list item, or it would be that item's next paragraph
+    r"(?m)^((?![-*+] |\d+[.)] )\S.*\n\n{1,9})((?: {4}|\t)(?![ \t]{0,40}(?:[-*+]|\d+[.)]) ).*(?:\n{1,9}(?: {4}|\t).*){0,500})"
+)
 INLINE_TAG = r"#(?<![^\s，。、；：]#)([^\s!-,.:-@\[-^`{-~，。、；：！？（）【】《》“”]{1,100})"
 LINK = (
     r"\[\[(?P<wiki>[^\[\]\n]{1,500})\]\]"
     r"|\]\((?P<inline> ?<[^<>\n]{1,500}>[^()\n]{0,200}|(?:[^()\n]|\([^()\n]{0,100}\)){1,500})\)"
-    r"|<img\s[^<>]{0,500}?(?<![\w-])src\s?=\s?(?P<html>\"[^\"<>]{1,500}\"|'[^'<>]{1,500}'|[^\s<>]{1,500})"
+    r"|<(?i:img\s[^<>]{0,500}?(?<![\w-])src)\s?=\s?(?P<html>\"[^\"<>]{1,500}\"|'[^'<>]{1,500}'|[^\s<>]{1,500})"
     r"|\[(?P<label>[^\[\]\n]{1,200})\](?![(:]|\[[^\]])"
 )
 LINK_DEFINITION = r"(?m)^ {0,3}\[([^\[\]\n]{1,200})\]:(.{1,700})"
@@ -259,6 +261,13 @@ def body_start(text: str) -> int:
     return found.end() if found else 0
 
 
+def yaml_scalar(written: str) -> str:
+    value, quote = unquoted(written), written.strip()[:1]
+    if value == written.strip():
+        return value
+    return value.replace("''", "'") if quote == "'" else re.sub(r'\\(["\\])', r"\1", value)
+
+
 def front_matter(text: str) -> dict[str, list[str]]:
     """Each top-level key with its values: the scalars, lists and text blocks of YAML that notes use."""
     fields: dict[str, list[str]] = {}
@@ -274,9 +283,9 @@ def front_matter(text: str) -> dict[str, list[str]]:
             value = value.partition(" #")[0]
         if value.startswith("[") and not value.startswith("[["):
             items = re.findall(r"\"[^\"]*\"|'[^']*'|[^,，\s][^,，]*", value[1:].rsplit("]", 1)[0])
-            values += map(unquoted, items)
+            values += map(yaml_scalar, items)
         elif value.strip("|>+-") and not value.startswith("# "):
-            values.append(unquoted(value))
+            values.append(yaml_scalar(value))
     return fields
 
 
@@ -342,17 +351,18 @@ def find_section(text: str, wanted: str) -> Heading:
 
 
 def prose(text: str) -> Iterator[tuple[int, str]]:
-    """Each stretch of prose with its position, inline code blanked out."""
+    """Each stretch of prose with its position, inline and indented code blanked out."""
     for start, end in prose_spans(text):
         part = text[start:end]
+        if "\n\n    " in part or "\n\n\t" in part:
+            part = re.sub(INDENTED_CODE, lambda code: code[1] + " " * len(code[2]), part)
         yield start, re.sub(CODE_SPAN, lambda code: " " * len(code[0]), part) if "`" in part else part
 
 
 def note_tags(text: str, fields: Mapping[str, list[str]]) -> tuple[str, ...]:
     tags = re.split(r"[,，、;\s]+", " ".join(fields.get("tags", []) + fields.get("tag", [])))
     for _, part in prose(text):
-        if re.search(INLINE_TAG, part):
-            tags += [tag for tag in re.findall(INLINE_TAG, re.sub(INDENTED_CODE, "", part)) if not tag.isdigit()]
+        tags += [tag for tag in re.findall(INLINE_TAG, part) if not tag.isdigit()]
     return tuple(sorted({plain(tag).strip("#/") for tag in set(tags)} - {""}))
 
 
@@ -424,6 +434,7 @@ BOMS = (
 )
 ENCODING_NAMES = {"gb18030": "GB18030", "cp1252": "Windows-1252"}
 CONTROL_BYTES = bytes([*range(9), *range(14, 27), *range(28, 32)])
+UNPRINTABLE = "[\0-\x1f\x7f-\x9f\u2028\u2029\\\\\ud800-\udfff]"
 TEMPORARY = r"\.memnook-[0-9a-f]{12}\.tmp"
 ABANDONED_SECONDS = 600
 LOCK_SECONDS = 10
@@ -463,8 +474,9 @@ def guess_encoding(data: bytes) -> str:
     """The encoding of bytes that have no BOM, or "" if they are not text."""
     head = data[:8192]
     zeros = head.count(0)
-    for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if zeros > 3 and high.count(0) > len(high) / 2 and len(low.translate(None, CONTROL_BYTES)) > 0.9 * len(low):
+    for encoding, at in (("utf-16-le", 1), ("utf-16-be", 0)) if zeros > 3 else ():
+        high, low = head[at::2], head[1 - at :: 2]
+        if high.count(0) > len(high) / 2 and len(low.translate(None, CONTROL_BYTES)) > 0.9 * len(low):
             return encoding
     if len(head) - len(head.translate(None, CONTROL_BYTES)) > 4 + len(head) / 10:
         return ""
@@ -552,6 +564,33 @@ def text_of(data: bytes) -> str:
     with suppress(Refusal):
         return Document("", data).text
     return ""
+
+
+def shown(name: str) -> str:
+    """A file's name in a form that is safe on one line, and that finds the file again."""
+    return name if name.isprintable() and "\\" not in name else re.sub(UNPRINTABLE, "\ufffd", name)
+
+
+def loose(name: str) -> str:
+    """What the spellings of a name that look the same have in common."""
+    return unicodedata.normalize("NFC", shown(name)).replace("\xa0", " ").replace("\u202f", " ")
+
+
+def base_name(name: str) -> str:
+    return loose(name.rpartition("/")[2]).casefold()
+
+
+def spelling_on_disk(folder: str, name: str) -> str:
+    """The name as the folder has it, if it has one that looks the same."""
+    exists = os.path.lexists(folder + os.sep + name)
+    if not exists or sys.platform != "linux":  # elsewhere, a name exists in any letter case
+        with suppress(OSError):
+            names, key = os.listdir(folder), loose(name)
+            if name not in names:
+                return min(
+                    (n for n in names if loose(n) == key or (exists and base_name(n) == key.casefold())), default=name
+                )
+    return name
 
 
 def patiently(action: Callable[[], Any]) -> Any:
@@ -657,9 +696,16 @@ def flush_folder(folder: str) -> None:
             os.close(descriptor)
 
 
+def is_present(path: str) -> bool:
+    """Unlike os.path.exists, this takes no other failure for absence."""
+    with suppress(FileNotFoundError):
+        return bool(os.stat(path))
+    return False
+
+
 def make_folders(folder: str) -> None:
     missing = []
-    while not os.path.isdir(folder) and folder != os.path.dirname(folder):
+    while not is_present(folder) and folder != os.path.dirname(folder):
         missing.append(folder)
         folder = os.path.dirname(folder)
     for path in reversed(missing):
@@ -724,19 +770,23 @@ def publish(temporary: str, path: str, old: bytes | None) -> bytes | None:
     return late
 
 
-def write_file(path: str, data: bytes, old: bytes | None = None, like: str = "") -> bytes | None:
+def check_writable(path: str) -> None:
+    if not (os.stat(path).st_mode & 0o222 and os.access(path, os.W_OK)):
+        raise Refusal(f"{os.path.basename(path)} is read-only. Nothing was changed. Make it writable, or use another.")
+
+
+def write_file(path: str, data: bytes, old: bytes | None = None, like: str = "", workshop: str = "") -> bytes | None:
     """Replace `old` (None: no file) with `data`, wholly or not at all, with the permissions of the file `like`.
 
+    The temporary file lies beside the target, or in `workshop` if that folder will never be written to and swept again.
     Returns what an editor wrote to the old file in the instant between the last check and the swap, if anything.
     """
     folder, like = os.path.dirname(path), like if old is None else path
-    if old is not None and not (os.stat(path).st_mode & 0o222 and os.access(path, os.W_OK)):
-        raise Refusal(
-            f"{os.path.basename(path)} is read-only. Nothing was changed. Make it writable, or use another file."
-        )
+    if old is not None:
+        check_writable(path)
     make_folders(folder)
-    sweep(folder)
-    temporary = os.path.join(folder, f".memnook-{os.urandom(6).hex()}.tmp")
+    sweep(workshop or folder)
+    temporary = os.path.join(workshop or folder, f".memnook-{os.urandom(6).hex()}.tmp")
     try:
         with open(temporary, "xb", opener=partial(os.open, mode=0o600 if like else 0o666)) as file:
             file.write(data)
@@ -761,7 +811,6 @@ UNSEARCHED = (INBOX_FILE, CURATOR, BACKUPS)
 GATED = r"(memory\.md|skills|memory/(inbox\.md|curator|backups))(/|$)|memory$"
 INSTRUCTION_FILES = {"agents.md", "agents.override.md", "claude.md", "claude.local.md", "gemini.md", "skill.md"}
 NEVER_WALKED = {"node_modules", ".git", ".memnook", ".obsidian", ".trash", ".venv"}
-UNPRINTABLE = "[\0-\x1f\x7f-\x9f\u2028\u2029\\\\\ud800-\udfff]"
 NOT_ON_WINDOWS = r'(?i)[<>:"|?*\0-\x1f]|[. ]$|^(?:con|prn|aux|nul|con(?:in|out)\$|(?:com|lpt)[1-9¹²³])(?= *(?:\.|$))'
 VERSION_NAME = r"(\d{8}-\d{6})-(\d{6})-[0-9a-f]{4}"
 KEPT_VERSIONS, KEPT_DAYS = 50, 30
@@ -797,21 +846,7 @@ class Saved(NamedTuple):
     old: bytes | None
     new: bytes
     version: str = ""  # under which the old bytes are kept
-    rescued: str = ""  # under which an editor's simultaneous write is kept
-
-
-def shown(name: str) -> str:
-    """A file's name in a form that is safe on one line, and that finds the file again."""
-    return name if name.isprintable() and "\\" not in name else re.sub(UNPRINTABLE, "\ufffd", name)
-
-
-def loose(name: str) -> str:
-    """What the spellings of a name that look the same have in common."""
-    return unicodedata.normalize("NFC", shown(name)).replace("\xa0", " ").replace("\u202f", " ")
-
-
-def base_name(name: str) -> str:
-    return loose(name.rpartition("/")[2]).casefold()
+    remarks: Sequence[str] = ()
 
 
 def within(path: str, folder: str) -> str | None:
@@ -840,6 +875,12 @@ def stamp_of(status: os.stat_result) -> Stamp:
     elif sys.platform == "darwin" and status.st_flags & EVICTED_ON_MACOS:
         inode = PLACEHOLDER
     return status.st_size, status.st_mtime_ns, changed, inode
+
+
+def check_downloaded(folder: str, name: str) -> None:
+    """Older versions of macOS put a hidden stub in an evicted file's place, which must not pass for no file."""
+    if os.path.lexists(f"{folder}{os.sep}.{name}.icloud"):
+        raise Refusal(f"{shown(name)} is in iCloud but not on this computer. Download it in Finder first.")
 
 
 def check_portable(part: str) -> None:
@@ -884,23 +925,34 @@ def edited(document: Document, edit: Edit) -> Document:
         return document.inserted(end, content) if content else document
     if not heading:
         return document.spliced(0, end, content)
-    if content.startswith(text[heading.start : start]):  # the section as read_file gave it, heading and all
-        content = content[start - heading.start :]
+    if content == text[heading.start : section_end(text, heading)]:
+        return document
+    title = text[heading.start : start].removesuffix("\n") + "\n"
+    if f"{content}\n".startswith(title):  # the section as read_file gave it, heading and all
+        content = content[len(title) :]
     elif not content.startswith("\n"):
         start = end - len(text[start:end].lstrip("\n"))
-    content = content.rstrip("\n") + "\n" * bool(content.strip("\n"))
+    content = content[: filled_end(content, 0, len(content))].removesuffix("\n") + "\n" * bool(content.strip())
     return document.spliced(start, end, content) if end > start or not content else document.inserted(start, content)
 
 
 class Library:
     def __init__(self, root: str) -> None:
-        self.given_root = root
+        self.given_root, self.last_root = root, ""
         self.written: set[str] = set()  # by us, since the index last looked
 
     @property
     def root(self) -> str:
+        """With links resolved. The folder may be made, moved or pointed elsewhere while we run."""
+        with suppress(OSError):
+            if stat.S_ISDIR((status := os.lstat(self.last_root)).st_mode) and os.path.samestat(
+                status, os.stat(self.given_root)
+            ):
+                return self.last_root
         root = os.path.realpath(self.given_root)
-        if os.path.lexists(root) and not os.path.isdir(root):
+        if os.path.isdir(root):
+            self.last_root = root
+        elif os.path.isfile(root):
             raise Refusal(f"The notes folder {root} is a file. Point MEMNOOK_ROOT or --root at a folder.")
         return root
 
@@ -935,14 +987,7 @@ class Library:
                     raise outside
                 parts.pop()
             elif part not in ("", "."):
-                folder = os.sep.join([root, *parts])
-                exists = os.path.lexists(folder + os.sep + part)
-                if not exists or sys.platform != "linux":  # elsewhere, a name exists in any letter case
-                    with suppress(OSError):
-                        names, key = sorted(os.listdir(folder)), loose(part)
-                        alike = (n for n in names if loose(n) == key or (exists and base_name(n) == key.casefold()))
-                        part = part if part in names else next(alike, part)
-                parts.append(part)
+                parts.append(spelling_on_disk(os.sep.join([root, *parts]), part))
         return parts
 
     def existing(self, typed: str) -> Place:
@@ -955,7 +1000,7 @@ class Library:
         from difflib import get_close_matches
 
         names: dict[str, list[str]] = defaultdict(list)
-        for name, _ in islice(self.entries(), 20_000):
+        for name in islice(self.names(), 20_000):
             names[base_name(name).removesuffix(".md")].append(shown(name))
         near = [
             n for key in get_close_matches(base_name(place.name).removesuffix(".md"), names) for n in sorted(names[key])
@@ -963,10 +1008,13 @@ class Library:
         advice = f"Nearest: {some(near)}." if near else "Find it with search_files or list_directory."
         return Refusal(f"{place or 'The notes folder'} does not exist. {advice}")
 
-    def entries(
-        self, failed: dict[str, str] | None = None, *, hidden: bool = False
-    ) -> Iterator[tuple[str, os.DirEntry[str]]]:
-        """Everything below the root, following no link. Folders that can't be listed are noted in `failed`."""
+    def listings(
+        self, failed: dict[str, str], *, hidden: bool = False
+    ) -> Iterator[tuple[str, list[os.DirEntry[str]], list[os.DirEntry[str]]]]:
+        """Each folder's name with its regular files and its other entries, following no link.
+
+        A folder that can't be listed is noted in `failed`. Entries are good only until the next folder is asked for.
+        """
         root = self.root
         folders = [""] if os.path.isdir(root) else []
         while folders:
@@ -974,38 +1022,43 @@ class Library:
             try:
                 if sys.platform != "win32":  # each stat is then spared the way down from the root
                     descriptor = os.open(f"{root}/{prefix}", os.O_RDONLY | os.O_DIRECTORY)
-                for entry in list(
-                    os.scandir(os.path.join(root, prefix)) if descriptor is None else os.scandir(descriptor)
-                ):
-                    name = entry.name
-                    if (name[0] != "." or hidden) and name not in NEVER_WALKED:
-                        if entry.is_dir(follow_symlinks=False) and not is_link(entry):
-                            folders.append(f"{prefix}{name}/")
-                        yield prefix + name, entry
+                files, others = list[os.DirEntry[str]](), list[os.DirEntry[str]]()
+                for entry in os.scandir(os.path.join(root, prefix)) if descriptor is None else os.scandir(descriptor):
+                    if entry.name[0] != "." or hidden:
+                        (files if entry.is_file(follow_symlinks=False) else others).append(entry)
+                others = [entry for entry in others if entry.name not in NEVER_WALKED]
+                folders += [f"{prefix}{entry.name}/" for entry in others if not is_link(entry) and entry.is_dir()]
+                yield prefix, files, others
+            except FileNotFoundError:
+                pass
             except OSError as error:
-                if failed is not None and not isinstance(error, FileNotFoundError):
-                    failed[prefix or "./"] = explain(error)
+                failed[prefix or "./"] = explain(error)
             finally:
                 if descriptor is not None:
                     os.close(descriptor)
 
+    def names(self) -> Iterator[str]:
+        return (prefix + entry.name for prefix, files, others in self.listings({}) for entry in files + others)
+
     def walk(self, *avoided: str) -> tuple[dict[str, Stamp], dict[str, str]]:
         """Every file that search covers, with its stamp; and what had to be passed over, with the reason."""
-        root, files = self.root, {}
-        skipped: dict[str, str] = {}
-        for name, entry in self.entries(skipped):
-            try:
-                if entry.is_file(follow_symlinks=False):
-                    files[name] = stamp_of(entry.stat(follow_symlinks=False))
-                elif is_link(entry):  # what it points to is searched under its own name
-                    if stat.S_ISREG((status := os.stat(self.locate(name).path)).st_mode):
-                        files[name] = (status.st_size, status.st_mtime_ns, 0, ALIAS)
-                elif not entry.is_dir():
-                    skipped[name] = "not a regular file"
-            except Refusal:
-                skipped[name] = "a link that leads out of the folder"
-            except OSError as error:
-                skipped[name] = explain(error)
+        root, files, skipped = self.root, dict[str, Stamp](), dict[str, str]()
+        for prefix, regular, others in self.listings(skipped):
+            for entry in regular:
+                try:
+                    files[prefix + entry.name] = stamp_of(entry.stat())
+                except OSError as error:
+                    skipped[prefix + entry.name] = explain(error)
+            for entry in others:
+                name = prefix + entry.name
+                try:
+                    if is_link(entry):  # what it points to is searched under its own name
+                        if stat.S_ISREG((status := os.stat(self.locate("./" + name).path)).st_mode):
+                            files[name] = (status.st_size, status.st_mtime_ns, 0, ALIAS)
+                    elif not entry.is_dir():
+                        skipped[name] = "not a regular file"
+                except (Refusal, OSError) as error:
+                    skipped[name] = explain(error) if isinstance(error, OSError) else "a link out of the folder"
         present = UNSEARCHED if os.path.lexists(os.path.join(root, "memory")) else ()
         for path in (*(os.path.join(root, name) for name in present), *avoided):
             if os.path.lexists(path) and (below := within(os.path.realpath(path), root)):
@@ -1018,7 +1071,8 @@ class Library:
         from urllib.parse import unquote
 
         folder = note.rpartition("/")[0]
-        forms = dict.fromkeys([target, unquote(re.split("[?#]", target)[0]), re.sub(r"\\([ ()_])", r"\1", target)])
+        bare = re.split("[?#]", target)[0]
+        forms = dict.fromkeys([target, unquote(bare), unquote(re.sub(r"\\([ ()_])", r"\1", bare))])
 
         def by_ending(form: str) -> list[str]:
             ending = "/" + loose(form.replace("\\", "/")).casefold().removeprefix("./")
@@ -1034,7 +1088,7 @@ class Library:
 
     def by_name(self) -> dict[str, list[str]]:
         names = defaultdict(list)
-        for name, _ in self.entries():
+        for name in self.names():
             names[base_name(name)].append(name)
         return names
 
@@ -1043,11 +1097,11 @@ class Library:
         root, pointers = self.root, []
         names = {place.name, within(place.path, root) or ""}
         status = os.stat(place.path) if os.path.isfile(place.path) else None
-        for name, entry in self.entries(hidden=True):
-            if is_link(entry):
+        for prefix, files, others in self.listings({}, hidden=True):
+            for name in [prefix + entry.name for entry in others if is_link(entry)]:
                 pointers.append((name, within(os.path.realpath(os.path.join(root, name)), root)))
-            elif status and status.st_nlink > 1 and entry.inode() == status.st_ino:
-                names.add(name)
+            if status and status.st_nlink > 1:
+                names.update(prefix + entry.name for entry in files if entry.inode() == status.st_ino)
         for _ in range(3):  # a link may lie in a folder that is itself linked to
             names |= {
                 link + name[len(target) :]
@@ -1072,8 +1126,7 @@ class Library:
                 raise Refusal(
                     f"{os.path.basename(folder)} is a file, so nothing can be saved inside it. Choose another path."
                 )
-            if os.path.lexists(f"{folder}{os.sep}.{part}.icloud"):
-                raise Refusal(f"{shown(part)} is in iCloud but not on this computer. Download it in Finder first.")
+            check_downloaded(folder, part)
             if sys.platform == "win32" or not os.path.lexists(folder + os.sep + part):
                 check_portable(part)
             folder += os.sep + part
@@ -1088,22 +1141,30 @@ class Library:
     ) -> Saved:
         """Read, change and write a file, for a caller that holds the lock. `keep` stores the old bytes first."""
         tries = 3
+        self.written.add(within(place.path, self.root) or place.name)
         while True:
-            old = read_bytes(place.path)
+            if (old := read_bytes(place.path)) is None:
+                check_downloaded(*os.path.split(place.path))
             new = change(old)
             if len(new) > MAX_TEXT_BYTES:
                 raise Refusal(f"{place} would pass the limit of {MAX_TEXT_BYTES >> 20} MB. Start a new file.")
             if new == old:
                 return Saved(old, new)
-            version = keep(old) if keep and old is not None else ""
+            version = ""
+            if keep and old is not None:
+                check_writable(place.path)
+                version = keep(old)
             try:
                 late = write_file(place.path, new, old)
             except Overtaken:
                 if not (tries := tries - 1):
                     raise
             else:
-                self.written.add(within(place.path, self.root) or place.name)
-                return Saved(old, new, version, "" if late is None else self.keep_version(place, late))
+                return Saved(old, new, version, [] if late is None else [self.rescue(place, late)])
+
+    def rescue(self, place: Place, data: bytes) -> str:
+        version = self.keep_version(place, data)
+        return f'Another program wrote {place} at the same moment. Its text is kept as version "{version}".'
 
     def changed(self, place: Place, edit: Edit, old: bytes | None) -> bytes:
         """The bytes that an edit asks for, or the reason why not."""
@@ -1119,7 +1180,10 @@ class Library:
                 f'{place} exists. Use mode "append" to add to it, "replace" to change a part, or "overwrite".'
             )
         if old is None and edit.mode != "append":
-            return unix_lines(edit.content).encode()
+            data = unix_lines(edit.content).encode()
+            if data and guess_encoding(data) != "utf-8":
+                raise Refusal("`content` has so many control characters that it would not read back. Leave them out.")
+            return data
         return edited(Document(str(place), old or b""), edit).data
 
     def save(self, place: Place, edit: Edit) -> Saved:
@@ -1137,8 +1201,8 @@ class Library:
         while True:
             place = self.writable(f"{base}{f'-{number}' if number > 1 else ''}.{extension}")
             with locked(os.path.dirname(place.path)), suppress(Overtaken):
-                write_file(place.path, data)
                 self.written.add(within(place.path, self.root) or place.name)
+                write_file(place.path, data)
                 return place
             number += 1
 
@@ -1166,8 +1230,10 @@ class Library:
         versions = self.versions(place)
         if not versions:
             raise Refusal(f"{place} has no earlier version. One is kept whenever text is overwritten or replaced.")
-        path = versions.get(version or next(iter(versions)))
-        if path is None or (data := read_bytes(path)) is None:
+        if not version:  # a write that failed may have left a copy of the present text on top
+            present = read_bytes(place.path)
+            version = next((key for key, path in versions.items() if read_bytes(path) != present), max(versions))
+        if version not in versions or (data := read_bytes(versions[version])) is None:
             raise Refusal(f'{place} has no version "{brief(version)}". The newest are {some(list(versions))}.')
         return data
 
@@ -1215,6 +1281,7 @@ SIGNATURES = {
 PASS_THROUGH_BYTES, PREVIEW_SIDE, LONGEST_SIDE, MOST_PARTS, PART_OVERLAP = 3_500_000, 2_000, 100_000, 10, 24
 PNG_KINDS = {0: (1, (1, 2, 4, 8, 16)), 2: (3, (8, 16)), 3: (1, (1, 2, 4, 8)), 4: (2, (8, 16)), 6: (4, (8, 16))}
 ADAM7 = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2))  # PNG §8.2
+PNG_CHUNK_SIZES = {b"pHYs": 9, b"gAMA": 4, b"cHRM": 32, b"sRGB": 1, b"acTL": 8, b"fcTL": 26}
 MOST_SCANS = 32
 NEXT_BLOCK = b"\x80"  # stands in for a block's DC term among its AC terms, which are signed bytes
 
@@ -1324,10 +1391,22 @@ def bit_field(shift: int, depth: int) -> bytes:
     return bytes(byte >> shift & (1 << depth) - 1 for byte in range(256))
 
 
+def is_odd_chunk(name: bytes, body: bytes) -> bool:
+    """Metadata that other readers stumble over. A file that has some is drawn again without it."""
+    if name in (b"zTXt", b"iCCP") or (name == b"iTXt" and body.partition(b"\0")[2][:1] == b"\1"):
+        rest = body.partition(b"\0")[2]
+        packed = rest[2:].split(b"\0", 2)[-1] if name == b"iTXt" else rest[1:]
+        try:
+            return rest[name == b"iTXt"] != 0 or len(zlib.decompressobj().decompress(packed, 1 << 20)) == 1 << 20
+        except (zlib.error, IndexError):
+            return True
+    return len(body) != PNG_CHUNK_SIZES.get(name, len(body))
+
+
 class Png:
     def __init__(self, data: bytes) -> None:
         self.parts: dict[bytes, bytearray] = defaultdict(bytearray)
-        at, order = 8, [b""]
+        at, order, self.odd = 8, [b""], False
         while order[-1] != b"IEND":
             end = at + 8 + big(data[at : at + 4])
             name = data[at + 4 : at + 8]
@@ -1335,6 +1414,7 @@ class Png:
                 end + 4 <= len(data) and name.isalpha() and zlib.crc32(data[at + 4 : end]) == big(data[end : end + 4])
             )
             self.parts[name] += data[at + 8 : end]
+            self.odd |= is_odd_chunk(name, data[at + 8 : end])
             order += [name] * (name != order[-1])
             at = end + 4
         header = bytes(self.parts[b"IHDR"])
@@ -1343,7 +1423,11 @@ class Png:
         self.channels, depths = PNG_KINDS[self.colour]
         require(order[1] == b"IHDR" and order.count(b"IDAT") == 1 and self.depth in depths and self.interlaced < 2)
         require(not compression and not filtering and (self.colour != 3 or 0 < len(self.parts[b"PLTE"]) <= 768))
+        require(all(name in (b"IHDR", b"PLTE", b"IDAT", b"IEND") for name in order if name[:1].isupper()))
+        require(len(self.parts[b"PLTE"]) % 3 == 0 and b"PLTE" not in order[order.index(b"IDAT") :])
         check_size(self.width, self.height)
+        if self.colour in (0, 2) and b"tRNS" in order and len(self.parts[b"tRNS"]) != 2 * self.channels:
+            self.odd, self.parts[b"tRNS"] = True, bytearray()
 
     def bands(self) -> Iterator[tuple[range, range, bytes, list[bytes]]]:
         """Inflate a band at a time, never past the declared size: its columns, rows, filters and filtered rows."""
@@ -1395,6 +1479,30 @@ class Png:
         return planes if self.channels > 2 else [planes[0], planes[0], *planes]
 
 
+def flatten(image: Raster) -> Raster:
+    """Lay a picture on white, or on dark grey if it is mostly pale marks on nothing."""
+    planes, alpha = image.planes[:3], b"".join(image.planes[3:])
+    if alpha.count(255) == len(alpha):
+        return image._replace(planes=planes)
+    step = len(alpha) // 5000 | 1
+    visible = [
+        (3 * r + 6 * g + b) / 10 for r, g, b, cover in zip(*(plane[::step] for plane in image.planes)) if cover > 127
+    ]
+    pale = 2 * sum(value > 170 for value in visible) > len(visible) and len(visible) < 0.6 * len(alpha) / step
+    ground = 48 if pale else 255
+    blends = [bytes((value * a + ground * (255 - a) + 127) // 255 for value in range(256)) for a in range(256)]
+    flat = [bytearray(plane) for plane in planes]
+    for at in range(0, len(alpha), 128):
+        cover = alpha[at : at + 128]
+        even = cover.count(cover[0]) == len(cover)
+        for plane in flat if not even or cover[0] < 255 else ():
+            part = plane[at : at + 128]
+            plane[at : at + 128] = (
+                part.translate(blends[cover[0]]) if even else map(getitem, map(blends.__getitem__, cover), part)
+            )
+    return image._replace(planes=list(map(bytes, flat)))
+
+
 def decode_bmp(data: bytes) -> Raster:
     start, header = little(data[10:14]), little(data[14:18])
     width, height = (int.from_bytes(data[at : at + 4], "little", signed=True) for at in (18, 22))
@@ -1411,12 +1519,13 @@ def decode_bmp(data: bytes) -> Raster:
         return Raster(width, abs(height), [indexes.translate(palette[n::4]) for n in (2, 1, 0)])
     pixels, step, planes = b"".join(row[: width * depth // 8] for row in rows), depth // 8, []
     usual = (0x7C00, 0x3E0, 0x1F) if depth == 16 else (0xFF0000, 0xFF00, 0xFF)
-    for mask in map(little, chunks(data[54:66], 4)) if packing else usual:
+    masks = list(map(little, chunks(data[54:70], 4))) if packing else usual
+    for mask in masks[: 4 if header >= 56 and masks[-1] else 3]:
         require(0 < mask < 1 << depth)
         shift = max((mask & -mask).bit_length() - 1, mask.bit_length() - 8)
         field = (little(pixels) >> shift).to_bytes(len(pixels), "little")[::step]
         planes.append(field.translate(bytes((n & mask >> shift) * 255 // (mask >> shift) for n in range(256))))
-    return Raster(width, abs(height), planes)
+    return flatten(Raster(width, abs(height), planes if any(planes[-1]) else planes[:3]))  # many leave alpha at zero
 
 
 def gif_size(data: bytes) -> tuple[int, int]:
@@ -1514,28 +1623,6 @@ def resize(image: Raster, width: int, height: int) -> Raster:
         return b"".join(columns_of(shrink_rows(columns_of(plane, image.width), width), height))
 
     return Raster(width, height, list(map(shrunk, image.planes)))
-
-
-def flatten(image: Raster) -> Raster:
-    """Lay a picture on white, or on dark grey if it is mostly white marks on nothing."""
-    planes, alpha = image.planes[:3], b"".join(image.planes[3:])
-    if alpha.count(255) == len(alpha):
-        return image._replace(planes=planes)
-    step = len(alpha) // 5000 | 1
-    visible = [min(pixel) for *pixel, cover in zip(*(plane[::step] for plane in image.planes)) if cover > 127]
-    pale = 2 * sum(value > 224 for value in visible) > len(visible) and len(visible) < 0.6 * len(alpha) / step
-    ground = 48 if pale else 255
-    blends = [bytes((value * a + ground * (255 - a) + 127) // 255 for value in range(256)) for a in range(256)]
-    flat = [bytearray(plane) for plane in planes]
-    for at in range(0, len(alpha), 128):
-        cover = alpha[at : at + 128]
-        even = cover.count(cover[0]) == len(cover)
-        for plane in flat if not even or cover[0] < 255 else ():
-            part = plane[at : at + 128]
-            plane[at : at + 128] = (
-                part.translate(blends[cover[0]]) if even else map(getitem, map(blends.__getitem__, cover), part)
-            )
-    return image._replace(planes=list(map(bytes, flat)))
 
 
 class Palette(dict[int, int]):
@@ -1870,9 +1957,10 @@ class Jpeg:
         offsets = [64 * (x // h * unit + x % h + first) for x in xs]
         return [row + x for y in ys for row in [64 * (y // v * self.across * unit + y % v * h)] for x in offsets]
 
-    def decode(self, job: Job, *, dc_only: bool) -> array[int]:
+    def decode(self, job: Job, *, dc_only: bool, keep: bool = True) -> array[int]:
+        """All terms. Without `keep` the data is only checked: each block is decoded over the one before."""
         unit = len(self.owners)
-        terms: array[int] = array("h", [0]) * (64 * unit * self.across * self.down)
+        terms: array[int] = array("h", [0]) * (64 * unit * (self.across * self.down if keep else 1))
         for scan in [scan for scan in self.scans if not (dc_only and scan.first)]:
             lookups = {n: (huffman_lookup(dc), huffman_lookup(ac)) for n, dc, ac in scan.parts}
             if len(lookups) == 1:
@@ -1880,12 +1968,14 @@ class Jpeg:
                 starts: Sequence[int] = self.blocks(only, *self.factors[only])
                 members = [(0, only)]
             else:
-                starts = range(0, len(terms), 64 * unit)
+                starts = range(0, 64 * unit * self.across * self.down, 64 * unit)
                 members = [(64 * at, n) for n in lookups for at, owner in enumerate(self.owners) if owner == n]
             stretches, interval = re.split(rb"\xff[\xd0-\xd7]", scan.data), scan.interval or len(starts)
             for n, at in enumerate(range(0, len(starts), interval)):
                 job.check()
-                blocks = ((start + offset, owner) for start in starts[at : at + interval] for offset, owner in members)
+                blocks = (
+                    (start * keep + offset, owner) for start in starts[at : at + interval] for offset, owner in members
+                )
                 self.decode_stretch(Bits(stretches[n]), scan, blocks, lookups, terms)
         return terms
 
@@ -2060,6 +2150,7 @@ def fit_jpeg(data: bytes, room: int, side: int, job: Job) -> list[Picture]:
     jpeg = Jpeg(data)
     small_enough = max(jpeg.width, jpeg.height) <= side
     if small_enough and len(jpeg.stripped) <= room:
+        jpeg.decode(job, dc_only=jpeg.progressive, keep=False)
         return [
             Picture("jpeg", data) if len(data) <= room else Picture("jpeg", jpeg.stripped, "preview without metadata")
         ]
@@ -2076,6 +2167,18 @@ def decoding() -> Iterator[None]:
         yield
     except (ValueError, LookupError, OverflowError, zlib.error):
         raise Refusal("the file is damaged or cut short; save it again from its source") from None
+    except MemoryError:
+        raise Refusal("there is not enough memory to shrink it; save a smaller copy") from None
+
+
+def storable_kind(data: bytes) -> str:
+    """The kind of a picture that is whole. One that we could not show, such as a huge one, may still be kept."""
+    if not (kind := image_kind(data)) or (kind != "svg" and guess_encoding(data)):
+        raise Refusal("its content is not a picture")
+    checks: dict[str, Callable[[bytes], object]] = {"png": Png, "jpeg": Jpeg, "gif": gif_size, "webp": webp_size}
+    with decoding(), suppress(Refusal):
+        checks.get(kind, len)(data)
+    return kind
 
 
 def fit_image(data: bytes, room: int, side: int, most_parts: int, job: Job) -> list[Picture]:
@@ -2088,12 +2191,12 @@ def fit_image(data: bytes, room: int, side: int, most_parts: int, job: Job) -> l
             return png_previews(decode_bmp(data), room, side, most_parts, job)
         if kind == "png":
             png = Png(data)
-            if len(data) > room or max(png.width, png.height) > side:
+            if len(data) > room or max(png.width, png.height) > side or png.odd:
                 return png_previews(flatten(png.decode(job)), room, side, most_parts, job)
             deque(png.bands(), 0)
         elif kind in ("gif", "webp"):
             if len(data) > room or max((gif_size if kind == "gif" else webp_size)(data)) > side:
-                raise Refusal(f"this {kind.upper()} is too large and can't be shrunk; read it alone, or save it as PNG")
+                raise Refusal(f"this {kind.upper()} is too large for the reply and can't be shrunk, as a PNG can")
         elif kind == "svg":
             raise Refusal("SVG is text; read_file on its path gives the source")
         else:
@@ -2119,13 +2222,14 @@ def pack_images(
     for done, n in enumerate(order):
         waiting = max(1, min(len(order) - done, room * 3 // 4 // LEAST_ROOM))
         share = room // waiting * 3 // 4 - 3 * MOST_PARTS
+        spare = room * 3 // 4 * 2 // 3  # what a picture that can't shrink may take from the others
         try:
             if time.monotonic() > deadline:
                 results[n] = "the others took too long; read its path alone"
             elif share >= min(sizes[n] + 1000, LEAST_ROOM // 2):
-                results[n] = pictures = fit_image(
-                    load(n), share, side, min(MOST_PARTS, slots + 1 - len(order) + done), job
-                )
+                data, parts = load(n), min(MOST_PARTS, slots + 1 - len(order) + done)
+                share = max(share, spare) if image_kind(data) in ("gif", "webp") else share
+                results[n] = pictures = fit_image(data, share, side, parts, job)
                 room -= sum((len(picture.data) + 2) // 3 * 4 for picture in pictures)
                 slots -= len(pictures)
         except (Refusal, OSError) as error:
@@ -2228,7 +2332,8 @@ def local_image(path: str) -> bytes:
         raise Refusal("network (UNC) paths are not read; copy the picture to this computer first")
     if system_name() == "wsl" and re.match(r"[A-Za-z]:[\\/]", path):
         path = os.fsdecode(output_of("wslpath", "-u", path)).rstrip("\n")
-    data = read_bytes(os.path.expanduser(path), MAX_IMAGE_BYTES)
+    folder, name = os.path.split(os.path.expanduser(path))
+    data = read_bytes(os.path.join(folder, spelling_on_disk(folder, name)), MAX_IMAGE_BYTES)
     if data is None:
         raise Refusal("there is no such file; give its full path")
     return data
@@ -2238,7 +2343,7 @@ def windows_clipboard() -> bytes:
     from binascii import a2b_base64
 
     found = re.search(
-        rb"(image|file) ([A-Za-z0-9+/=]+)",
+        rb"(?m)^(?:\xef\xbb\xbf)?(image|file) ([A-Za-z0-9+/=]+)\s*\Z",
         output_of("powershell.exe", "-NoProfile", "-NonInteractive", "-STA", "-Command", WINDOWS_CLIPBOARD),
     )
     data = a2b_base64(found[2]) if found else b""
@@ -2257,7 +2362,7 @@ def linux_clipboard(listing: Sequence[str], fetching: Sequence[str]) -> bytes:
     offered = output_of(*listing).decode(errors="replace").split()
     for kind in (kind for kind in CLIPBOARD_TYPES if kind in offered):
         data = output_of(*fetching, kind)
-        if kind.startswith("image/"):
+        if data and kind.startswith("image/"):
             return data
         if found := re.search(rb"(?m)^file:[^\r\n\0]+", data):
             return local_image(os.fsdecode(found[0]))
@@ -2361,6 +2466,8 @@ def download(url: str, policy: str, deadline: float) -> bytes:
     """A thread does the work, because a slow resolver or a trickle of headers heeds no socket timeout."""
     if policy == "off":
         raise Refusal("downloads are off (MEMNOOK_DOWNLOADS); save the picture and give its path")
+    if time.monotonic() >= deadline:
+        raise Refusal(f"the downloads took over {DOWNLOAD_SECONDS} s in all")
     outcome: SimpleQueue[bytes | Exception] = SimpleQueue()
 
     def run() -> None:
@@ -2386,6 +2493,8 @@ def reveal(path: str, *, select: bool) -> None:
     system = system_name()
     if system in ("windows", "wsl"):
         target = os.fsdecode(output_of("wslpath", "-w", path)).rstrip("\n") if system == "wsl" else path
+        if not target:
+            raise Refusal("wslpath could not name it for Windows. Give the user the path instead.")
         if sys.platform == "win32" and not select:
             os.startfile(target, "explore" if os.path.isdir(path) else "open")
             return
@@ -2426,7 +2535,7 @@ BIGRAM, GRAM, FUNCTION_WORD, LABEL, RESPELLED = 0.6, 0.25, 0.4, 0.25, 0.7  # wei
 K1, B = 1.2, 0.75
 ENOUGH_OF_QUERY, ENOUGH_OF_BEST = 0.4, 0.5  # what a note with only fragments of the query must score, as shares
 LONGEST_WORD, OVERLONG = 40, "=…"
-SPOTS_PER_NEEDLE, FAINT_MATCHES = 200, 5
+MOST_NEEDLES, SPOTS_PER_NEEDLE, FAINT_MATCHES = 16, 200, 5
 PASSAGE_CHARS, PASSAGE_SHARE, REORDERED = 120, 0.5, 5  # the best passage's part in ordering the first few hits
 
 # Term frequency and note length are each kept as one byte, a logarithm with STEPS to the octave. Their sum then stands
@@ -2435,6 +2544,7 @@ STEPS, LOWEST_TF, MOST_TF = 12, 85, 64
 TF_CODES = bytes([0] + [LOWEST_TF + round(STEPS * math.log2(min(tf, MOST_TF))) for tf in range(1, 256)])
 SATURATION = bytes(LOWEST_TF) + bytes(round(255 / (1 + 2 ** ((145 - n) / STEPS))) for n in range(LOWEST_TF, 256))
 PRESENT = b"\0" + b"\xff" * 255
+FLAT, RECENT_BYTES = SATURATION.translate(PRESENT), 16 << 20
 SCORE_UNIT = 128 * 255 / (1 + K1)  # what one point of BM25 comes to in a lane
 SPARSE, DENSE = b"s", b"d"  # postings: a note's number for each occurrence, or a byte for each note
 
@@ -2566,16 +2676,14 @@ def phrase_terms(phrase: str) -> set[str]:
     return inner.union(*(grams(run, 2) or [run] for run in runs), *(grams(run, 3) for run in unspaced))
 
 
-def edit_distance(a: str, b: str) -> int:
-    """Insertions, deletions, changes and swaps of neighbours."""
-    before, above = [0], list(range(len(b) + 1))
-    for i, x in enumerate(a):
-        row = [i + 1]
-        for j, y in enumerate(b):
-            cost = min(above[j + 1] + 1, row[j] + 1, above[j] + (x != y))
-            row.append(min(cost, before[j - 1] + 1) if i and j and x == b[j - 1] and y == a[i - 1] else cost)
-        before, above = above, row
-    return above[-1]
+def slips_between(a: str, b: str, most: int) -> int:
+    """Insertions, deletions, changes and swaps of neighbours; any number over `most` if it takes more than that."""
+    while a and a[:1] == b[:1]:
+        a, b = a[1:], b[1:]
+    if not (a and b) or not most or abs(len(a) - len(b)) > most:
+        return max(len(a), len(b))
+    ways = [(a[1:], b[1:]), (a[1:], b), (a, b[1:]), *[(a[2:], b[2:])] * (a[:2] == b[1::-1])]
+    return 1 + min([slips_between(x, y, most - 1) for x, y in ways])
 
 
 def tally(counts: bytearray, first: int, numbers: bytes | bytearray) -> None:
@@ -2598,7 +2706,7 @@ class Draft:
 
     @property
     def full(self) -> bool:
-        return self.texts >= 8192 or self.occurrences > 6_000_000 or 8 * len(self.words) + len(self.terms) > 400_000
+        return self.texts >= 8192 or self.occurrences > 5_000_000 or 8 * len(self.words) + len(self.terms) > 400_000
 
     def add(self, text: str, label: str = "") -> int:
         """Take in one text, and return its length. A word's terms are worked out once, in `finish`."""
@@ -2657,9 +2765,9 @@ class Query:
         words, runs, unspaced = split_scripts(text)
         for word in words:
             pieces, others = split_word(word)
-            numeric = bool(others) and others[-1][0].isdigit()  # the 03 of a date says nothing by itself
             for piece in pieces:
-                self.add_word(piece[:LONGEST_WORD], 1, anchor=not (numeric and piece.isdigit()))
+                minor = piece.isdigit() and bool(others) and others[-1][0].isdigit()  # as the 03 of a date is
+                self.add_word(piece[:LONGEST_WORD], GRAM if minor else 1, anchor=not minor, whole_only=minor)
             for other in others:
                 self.add_word(other, 1, whole_only=True)
         for run in runs:
@@ -2686,7 +2794,7 @@ class Ranking(NamedTuple):
     matches: list[int]
     scores: Sequence[int]
     worth: Mapping[str, float]
-    faint: bool  # nothing matched, so these are the few that share most Han characters with it
+    faint: bool  # nothing matched, so these only share Han characters with it, and few should be shown
 
     def needles(self) -> dict[str, float]:
         """Strings to look for in folded text whose punctuation is blanked, with their weights."""
@@ -2700,119 +2808,13 @@ class Ranking(NamedTuple):
                 needles[root] = worth * min(len(root) / 4, 1) ** 3
             elif len(word) > 4:
                 needles.update({gram: self.worth["~" + gram] for gram in grams(word, 4) if "~" + gram in self.worth})
-        least = max(needles.values(), default=0) / 20
-        return {needle: worth for needle, worth in needles.items() if worth > least}
+        best = sorted(needles, key=needles.__getitem__, reverse=True)[:MOST_NEEDLES]
+        return {needle: needles[needle] for needle in best if 10 * needles[needle] > needles[best[0]]}
 
 
-def length_code(length: float) -> int:
+@lru_cache(4096)
+def length_code(length: int) -> int:
     return min(255, round(STEPS * math.log2(max(length, 1))))
-
-
-class Corpus:
-    """Texts that can be ranked. They are numbered through a row of segments, each with its own postings."""
-
-    def __init__(self) -> None:
-        self.segments: list[tuple[int, int, Callable[[Sequence[str]], Mapping[str, bytes]]]] = []
-        self.lengths = array("I")
-        self.length_codes = bytearray()
-        self.alive = bytearray()  # 255, or 0 for a text that has been replaced or removed
-        self.count = self.total_length = 0
-
-    def extend(self, lengths: Sequence[int], look_up: Callable[[Sequence[str]], Mapping[str, bytes]]) -> None:
-        self.segments.append((len(self.alive), len(lengths), look_up))
-        self.lengths.extend(lengths)
-        self.length_codes.extend(map(length_code, lengths))
-        self.alive += b"\xff" * len(lengths)
-        self.count += len(lengths)
-        self.total_length += sum(lengths)
-
-    def retire(self, number: int) -> None:
-        self.alive[number] = 0
-        self.count -= 1
-        self.total_length -= self.lengths[number]
-
-    def postings(self, terms: Iterable[str]) -> dict[str, list[tuple[int, bytes]]]:
-        """For each term that occurs, its postings in each segment, with that segment's first number."""
-        wanted, found = list(terms), defaultdict(list)
-        for first, _, look_up in self.segments:
-            for term, data in look_up(wanted).items():
-                found[term].append((first, data))
-        return found
-
-    def spread(self, postings: Iterable[tuple[int, bytes]]) -> bytearray:
-        """A term's frequency in every text."""
-        codes = bytearray(len(self.alive))
-        for first, data in postings:
-            if data[:1] == DENSE:
-                codes[first : first + len(data) - 1] = data[1:]
-            else:
-                tally(codes, first, data[1:])
-        return codes
-
-    def holders(self, postings: Iterable[tuple[int, bytes]]) -> int:
-        """A mask with a byte of ones for each living text that has the term."""
-        return little(self.spread(postings).translate(PRESENT)) & little(self.alive)
-
-    def having_all(self, terms: set[str]) -> bytes:
-        """A byte for each text, set if it has all these terms or words too long to tell."""
-        found, mask = self.postings([*terms, OVERLONG]), little(self.alive)
-        for term in terms:
-            mask &= self.holders(found.get(term, []))
-        return (mask | self.holders(found.get(OVERLONG, []))).to_bytes(len(self.alive), "little")
-
-    def nearest_spelling(self, word: str) -> str:
-        """The commonest indexed word one slip away (two, for a long word) that starts or ends like this one."""
-        slips, letters = 1 if len(word) < 8 else 2, set(word)
-        sizes = range(len(word) - slips, len(word) + slips + 1)
-        lists = self.postings(f"{end}{size}" for end in ("<" + word[0], ">" + word[-1]) for size in sizes)
-        known = set(b" ".join(data for parts in lists.values() for _, data in parts).decode().split())
-        close = (
-            other for other in known if len(letters.difference(other)) <= slips and len(set(other) - letters) <= slips
-        )
-        near = {"'" + other: distance for other in close if (distance := edit_distance(word, other)) <= slips}
-        users = {term: bin(self.holders(parts)).count("1") for term, parts in self.postings(near).items()}
-        return min((term for term in users if users[term]), key=lambda t: (near[t], -users[t], t), default="")[1:]
-
-    def respell(self, query: Query, found: dict[str, list[tuple[int, bytes]]]) -> None:
-        for word in list(dict.fromkeys(query.words))[:30]:
-            whole = "=" + stem(word)
-            if (
-                len(word) > 3
-                and word not in FUNCTION_WORDS
-                and whole in query.anchors
-                and not re.search(r"[\d+#]", word)
-            ):
-                unknown = not self.holders(found.get(whole, []))
-                if unknown and (better := self.nearest_spelling(word)):
-                    query.respelled[word] = better
-                    query.add_word(better, RESPELLED, whole_only=True)
-                    found.update(self.postings(["=" + stem(better)]))
-
-    def rank(self, query: Query) -> Ranking:
-        """BM25 for all texts at once: each has a 32-bit lane in one integer."""
-        labels = ["!" + term for term in query.anchors]
-        found = self.postings([*query.weights, *labels])
-        self.respell(query, found)
-        sheet, ideal, worth = Scoresheet(self), 0.0, dict[str, float]()
-        for term, weight in query.weights.items():
-            levels, users = sheet.levels(found.get(term, []))
-            value = weight * math.log(1 + (self.count - users + 0.5) / (users + 0.5))
-            ideal += value
-            if users:
-                worth[term] = value
-                sheet.add(levels, value, anchor=term in query.anchors)
-        for term in found.keys() & labels:  # a name counts the same however long its note is
-            levels = sheet.levels(found[term])[0]
-            flat = dict.fromkeys(levels, 255) if isinstance(levels, dict) else levels.translate(PRESENT)
-            sheet.add(flat, LABEL * worth.get(term[1:], 0), anchor=False)
-        scores, anchored = sheet.totals()
-        enough = min(ENOUGH_OF_QUERY * ideal * SCORE_UNIT, ENOUGH_OF_BEST * max(scores) if anchored else math.inf)
-        matching = anchored | above(scores, int(enough))
-        faint = not matching and any("\u3400" <= term <= "\u9fff" for term in worth)
-        if faint:  # unlike a letter, a Han character means something by itself
-            matching = above(scores, max(1, sorted(scores)[-FAINT_MATCHES:][0]) - 1)
-        numbers = compress(range(len(scores)), matching.to_bytes(len(scores), "little"))
-        return Ranking(query, list(numbers), scores, worth, faint)
 
 
 def above(scores: array[int], least: int) -> int:
@@ -2830,41 +2832,156 @@ def length_norms(average: int) -> bytes:
     )
 
 
-class Scoresheet:
-    """Adds up one query's terms: a common one for all texts in a few steps, a rare one text by text."""
+class Impact(NamedTuple):
+    """A term's saturated frequency in each living text, out of 255."""
 
-    def __init__(self, corpus: Corpus) -> None:
-        self.corpus, self.size = corpus, len(corpus.alive)
-        self.norms = corpus.length_codes.translate(length_norms(length_code(corpus.total_length / (corpus.count or 1))))
-        self.all_norms, self.all_alive = little(self.norms), little(corpus.alive)
-        self.common = self.common_anchors = 0
-        self.rare, self.rare_anchors = array("I", bytes(4 * self.size)), bytearray(self.size)
+    users: int
+    rare: dict[int, int]  # by the text's number, for a rare term
+    common: int  # else for all texts at once, each in a 32-bit lane
+    holders: int  # with a mask, a byte a text
 
-    def levels(self, postings: Sequence[tuple[int, bytes]]) -> tuple[bytes | dict[int, int], int]:
-        """A term's saturated frequency in each living text, out of 255; and how many texts have it."""
-        if all(data[:1] == SPARSE for _, data in postings) and sum(len(data) for _, data in postings) < self.size // 20:
+
+def summed(
+    impacts: Mapping[str, Impact], worth: Mapping[str, float], anchors: set[str], size: int
+) -> tuple[array[int], int]:
+    """Each text's BM25 score, and a mask of the texts that have an anchor."""
+    total, anchored, rest, marks = 0, 0, array("I", bytes(4 * size)), bytearray(size)
+    for term, value in worth.items():
+        (_, rare, common, holders), factor, is_anchor = impacts[term], math.ceil(128 * value), term in anchors
+        if common:
+            total += factor * common
+            anchored |= holders if is_anchor else 0
+        for number, level in rare.items():
+            rest[number] += factor * level
+            marks[number] |= is_anchor
+    total += int.from_bytes(rest, sys.byteorder)
+    return array("I", total.to_bytes(4 * size, sys.byteorder)), anchored | little(marks)
+
+
+class Corpus:
+    """Texts that can be ranked. They are numbered through a row of segments, each with its own postings."""
+
+    def __init__(self) -> None:
+        self.segments: list[tuple[int, int, Callable[[Sequence[str]], Mapping[str, bytes]]]] = []
+        self.lengths = array("I")
+        self.length_codes = bytearray()
+        self.alive = bytearray()  # 255, or 0 for a text that has been replaced or removed
+        self.count = self.total_length = 0
+        self.recent: dict[str, Impact] = {}
+
+    def extend(self, lengths: Sequence[int], look_up: Callable[[Sequence[str]], Mapping[str, bytes]]) -> None:
+        self.recent.clear()
+        self.segments.append((len(self.alive), len(lengths), look_up))
+        self.lengths.extend(lengths)
+        self.length_codes.extend(map(length_code, lengths))
+        self.alive += b"\xff" * len(lengths)
+        self.count += len(lengths)
+        self.total_length += sum(lengths)
+
+    def retire(self, number: int) -> None:
+        self.recent.clear()
+        self.alive[number] = 0
+        self.count -= 1
+        self.total_length -= self.lengths[number]
+
+    def postings(self, terms: Iterable[str]) -> dict[str, list[tuple[int, bytes]]]:
+        """For each term that occurs, its postings in each segment, with that segment's first number."""
+        wanted, found = list(terms), defaultdict(list)
+        for first, _, look_up in self.segments if wanted else ():
+            for term, data in look_up(wanted).items():
+                found[term].append((first, data))
+        return found
+
+    def spread(self, postings: Iterable[tuple[int, bytes]]) -> bytearray:
+        """A term's frequency in every text."""
+        codes = bytearray(len(self.alive))
+        for first, data in postings:
+            if data[:1] == DENSE:
+                codes[first : first + len(data) - 1] = data[1:]
+            else:
+                tally(codes, first, data[1:])
+        return codes
+
+    def impact(self, postings: Sequence[tuple[int, bytes]], norms: bytearray, saturation: bytes) -> Impact:
+        size = len(self.alive)
+        if all(data[:1] == SPARSE for _, data in postings) and sum(len(data) for _, data in postings) <= size // 20:
             counts = Counter([first + n for first, data in postings for n in array("H", data[1:])])
-            alive, norms = self.corpus.alive, self.norms
-            rare = {n: SATURATION[TF_CODES[min(count, 255)] + norms[n]] for n, count in counts.items() if alive[n]}
-            return rare, len(rare)
-        codes = little(self.corpus.spread(postings).translate(TF_CODES)) & self.all_alive
-        levels = (codes + self.all_norms).to_bytes(self.size, "little").translate(SATURATION)
-        return levels, self.size - levels.count(0)
+            rare = {n: saturation[TF_CODES[min(tf, 255)] + norms[n]] for n, tf in counts.items() if self.alive[n]}
+            return Impact(len(rare), rare, 0, 0)
+        codes = little(self.spread(postings).translate(TF_CODES))
+        codes &= little(self.alive) if self.count < size else -1
+        levels = (codes + little(norms)).to_bytes(size, "little").translate(saturation)
+        wide = int.from_bytes(levels.decode("latin-1").encode("utf-32")[4:], sys.byteorder)
+        return Impact(size - levels.count(0), {}, wide, codes)
 
-    def add(self, levels: bytes | dict[int, int], value: float, *, anchor: bool) -> None:
-        factor = math.ceil(128 * value)
-        if isinstance(levels, dict):
-            for number, level in levels.items():
-                self.rare[number] += factor * level
-                self.rare_anchors[number] |= anchor
-        else:
-            self.common += factor * int.from_bytes(levels.decode("latin-1").encode("utf-32")[4:], sys.byteorder)
-            self.common_anchors |= little(levels) if anchor else 0
+    def impacts(self, terms: Sequence[str]) -> dict[str, Impact]:
+        """What each term does for each text. The latest are kept, since questions share their commonest terms."""
+        found = self.postings(term for term in terms if term not in self.recent)
+        norms = self.length_codes.translate(length_norms(length_code(self.total_length // (self.count or 1))))
+        impacts = {}
+        for term in terms:
+            impact = self.recent.pop(term, None)
+            if impact is None and term in found:  # a name counts the same however long its note is
+                impact = self.impact(found[term], norms, FLAT if term[0] == "!" else SATURATION)
+            if impact and impact.users:
+                impacts[term] = self.recent[term] = impact
+        for term in list(islice(self.recent, max(0, len(self.recent) - RECENT_BYTES // (5 * len(norms) + 2000)))):
+            del self.recent[term]
+        return impacts
 
-    def totals(self) -> tuple[array[int], int]:
-        """Each text's score, and a mask of the texts that have an anchor."""
-        total = (self.common + int.from_bytes(self.rare, sys.byteorder)).to_bytes(4 * self.size, sys.byteorder)
-        return array("I", total), self.common_anchors | little(self.rare_anchors)
+    def having_all(self, terms: set[str]) -> bytes:
+        """A byte for each text, set if it has all these terms, or words too long to tell."""
+        found, mask = self.postings([*terms, OVERLONG]), -1
+        for term in terms:
+            mask &= little(self.spread(found[term]).translate(PRESENT))
+        return ((mask | little(self.spread(found[OVERLONG]))) & little(self.alive)).to_bytes(len(self.alive), "little")
+
+    def nearest_spelling(self, word: str) -> str:
+        """The commonest indexed word one slip away (two, for a long word); failing that, one that this is part of."""
+        slips, letters = 1 if len(word) < 8 else 2, set(word)
+
+        def listed(sizes: range) -> set[str]:  # of the words that start or end as this one does
+            lists = self.postings(f"{end}{size}" for end in ("<" + word[0], ">" + word[-1]) for size in sizes)
+            return set(b" ".join(data for parts in lists.values() for _, data in parts).decode().split())
+
+        alike = listed(range(len(word) - slips, len(word) + slips + 1))
+        close = [other for other in alike if len(letters.symmetric_difference(other)) <= 2 * slips]
+        near = {"'" + other: n for other in close if (n := slips_between(word, other, slips)) <= slips}
+        if not (living := self.impacts(list(near))):
+            longer = listed(range(len(word) + 2, len(word) + 13))
+            near = {
+                "'" + other: 0 for other in longer if other.startswith(word) or (len(word) > 5 and other.endswith(word))
+            }
+            living = self.impacts(sorted(near)[:50])
+        return min(living, key=lambda term: (near[term], -living[term].users, term), default="")[1:]
+
+    def respell(self, query: Query, impacts: dict[str, Impact]) -> None:
+        unknown = (word for word in dict.fromkeys(query.words) if "=" + stem(word) not in impacts)
+        for word in islice(unknown, 20):
+            worth_it = len(word) > 3 and word not in FUNCTION_WORDS and not re.search(r"[\d+#]", word)
+            if worth_it and (better := self.nearest_spelling(word)):
+                query.respelled[word] = better
+                query.add_word(better, RESPELLED, whole_only=True)
+                impacts.update(self.impacts(["=" + stem(better), "!=" + stem(better)]))
+
+    def rank(self, query: Query) -> Ranking:
+        impacts = self.impacts([*query.weights, *("!" + term for term in query.anchors)])
+        self.respell(query, impacts)
+        ideal, worth = 0.0, dict[str, float]()
+        for term, weight in query.weights.items():
+            users = impacts[term].users if term in impacts else 0
+            ideal += (value := weight * math.log(1 + (self.count - users + 0.5) / (users + 0.5)))
+            if users:
+                worth[term] = value
+        worth.update({term: LABEL * worth.get(term[1:], 0) for term in impacts if term[0] == "!"})
+        scores, anchored = summed(impacts, worth, query.anchors, len(self.alive))
+        enough = min(ENOUGH_OF_QUERY * ideal * SCORE_UNIT, ENOUGH_OF_BEST * max(scores) if anchored else math.inf)
+        matching = anchored | above(scores, int(enough))
+        faint = not matching and any("\u3400" <= term <= "\u9fff" for term in worth)
+        if faint:  # unlike a letter, a Han character means something by itself
+            matching = above(scores, 0)
+        numbers = compress(range(len(scores)), matching.to_bytes(len(scores), "little"))
+        return Ranking(query, list(numbers), scores, worth, faint)
 
 
 PUNCTUATION = bytes(byte if chr(byte).isalnum() or byte > 127 or byte in b"+#" else 32 for byte in range(256))
@@ -2874,13 +2991,12 @@ def best_spot(text: str, needles: Mapping[str, float]) -> tuple[int, float]:
     """Of the passage that matches best, the position of its weightiest match (-1 if there is none), and its score."""
     folded = fold(narrow(text))
     view = f" {folded} ".encode().translate(PUNCTUATION).decode()
-    spots = []
+    spots: list[tuple[int, str]] = []
     for needle in needles:
-        at = -1
-        for _ in range(SPOTS_PER_NEEDLE):
-            if (at := view.find(needle, at + 1)) < 0:
-                break
-            spots.append((at + (needle[0] == " ") - 1, needle))
+        at, most = view.find(needle), len(spots) + SPOTS_PER_NEEDLE
+        while at >= 0 and len(spots) < most:
+            spots.append((at - (needle[0] != " "), needle))
+            at = view.find(needle, at + 1)
     spots.sort()
     inside = dict.fromkeys(needles, 0)
     score, best, first, window = 0.0, 0.0, 0, slice(0)
@@ -2945,6 +3061,7 @@ ATTACHMENTS = (
     " rar so sqlite tar tif tiff ttf wav webm woff woff2 xls xlsx zip "
 )
 ALWAYS_WALK_FILES, FRESH_SECONDS, PATIENCE_SECONDS = 2_000, 2, 10
+OPEN_FLAGS = sum(getattr(os, flag, 0) for flag in ("O_BINARY", "O_NOFOLLOW", "O_NONBLOCK"))
 UNSURE: Stamp = (-1, 0, 0, 0)
 IN_CLOUD, BINARY, TOO_LONG = "not downloaded from the cloud", "binary", "only the start is indexed"
 CONFLICT_COPY = (
@@ -3041,7 +3158,7 @@ class Cache:
 
     def ids(self) -> list[int]:
         with suppress(Lost), self.opened() as database:
-            return [row[0] for row in database.execute("select id from segments") if 0 < row[0] < 1 << 43]
+            return [row[0] for row in database.execute("select rowid from segments where rowid between 1 and 1 << 42")]
         return []
 
     def get(self, segment: int, parts: Iterable[int]) -> dict[int, Any]:
@@ -3244,9 +3361,8 @@ class Index:
             return "", IN_CLOUD if is_text(name) else BINARY
         most = self.settings.index_bytes
         try:  # it was a regular file at the last walk, and may be a link or a pipe by now
-            flags = sum(getattr(os, flag, 0) for flag in ("O_BINARY", "O_NOFOLLOW", "O_NONBLOCK"))
-            with open(os.open(f"{self.root}/{name}", flags), "rb") as file:
-                data = file.read(min(most, size + 4096)) or b""
+            with open(os.open(f"{self.root}/{name}", OPEN_FLAGS), "rb", 0) as file:
+                data = (file.read(most) if size > most else file.readall()) or b""
             if size > most:  # end on a whole character, so that the cut does not upset the guess at the encoding
                 data = data[:-4] + re.sub(rb"[\xc0-\xff][\x80-\xbf]*\Z", b"", data[-4:])
             return Document(name, data).text, TOO_LONG * (size > most)
@@ -3375,15 +3491,15 @@ class Index:
         if phrase:
             numbers = [n for n in numbers if possible[n] and self.has_phrase(entries[n].name, phrase, job)]
         ordered = self.in_order(numbers, ranking, max(page.stop, REORDERED))
+        if faint := ranking.faint and bool(keyword and numbers):
+            numbers = ordered = ordered[:FAINT_MATCHES]
 
         def hit(number: int) -> Hit:
             return self.hit(entries[number], ranking.scores[number] / SCORE_UNIT, needles, phrase)
 
         first = sorted(map(hit, ordered[:REORDERED]), key=lambda h: -h.score)[page] if page.start < REORDERED else []
         hits = chain(first, map(hit, ordered[max(page.start, REORDERED) : page.stop]))
-        return Found(
-            hits, len(numbers), query.respelled if keyword else {}, ranking.faint and bool(keyword and numbers)
-        )
+        return Found(hits, len(numbers), query.respelled if keyword else {}, faint)
 
     def in_order(self, numbers: list[int], ranking: Ranking, needed: int) -> list[int]:
         """At least the first `needed`: the best first, or with no words to go by, the newest."""
@@ -3403,12 +3519,13 @@ class Index:
 
     def has_phrase(self, name: str, phrase: str, job: Job) -> bool:
         job.check()
-        return plain(phrase) in plain(narrow(f"{self.read_text(name)[0]}\0{name}"))
+        return any(plain(phrase) in plain(narrow(text)) for text in (name, self.read_text(name)[0]))
 
     def hit(self, entry: Entry, score: float, needles: Mapping[str, float], phrase: str) -> Hit:
         """The passage comes from the file as it is now, never from the cache."""
         text, _ = self.read_text(entry.name)
         position, passage_score = best_spot(text, needles)
+        passage_score = max(passage_score, best_spot(shown(entry.name).rpartition("/")[2], needles)[1])
         if phrase and (spot := phrase_spot(text, phrase)) >= 0:
             position = spot
         if position < 0:
@@ -3459,7 +3576,8 @@ def diagnose(library: Library, settings: Settings, job: Job) -> tuple[dict[str, 
         linked = {base_name(unquote(target)) for target in targets}
         for found in re.finditer(rf"(?i)\.(?:{'|'.join(IMAGE_TYPES)})\b", text):
             before = base_name(unquote(text[max(found.start() - 200, 0) : found.end()]).rpartition("\n")[2])
-            mentions |= {before[at.end() :] for at in re.finditer(r"^|\W", before)} - linked
+            endings = {before[at.end() :] for at in re.finditer(r"^|\W", before)}
+            mentions |= endings if linked.isdisjoint(endings) else set()
     old = [n for n, stamp in files.items() if file_type(n) in IMAGE_TYPES and stamp[1] / 1e9 < time.time() - DAY]
     unused = [] if unread else [shown(n) for n in sorted(old) if n not in used and base_name(n) not in mentions]
     return {
@@ -3483,7 +3601,7 @@ HOST_LINES, HOST_BYTES, OVERDUE_DAYS = 200, 25_000, 14
 FACT_WEIGHT, DESCRIPTION_WEIGHT, SKILL_WEIGHT = 2, 3, 1
 SIMILAR, NEAR_DUPLICATE = 0.35, 0.75
 FACT = r"\s*(?:(?:[-*+]|\d+[.)])\s+)?(?:\d{4}-\d\d-\d\d\s+(?:\[([\w-]{4,40})\]\s+)?|\[([0-9a-f]{8})\]\s+)?(.*)"
-FIELD = r"(?m)^[ \t]{0,3}(?:[-*+] +)?[*_`]{0,2}(\w[\w ]{0,24}?)[*_`]{0,2} ?[:：](?:\*\*|__)?[ \t]*(.*)"
+FIELD = r"(?m)^[ \t]{0,4}(?:(?:[-*+]|\d\d?[.)]) +)?[*_`]{0,2}(\w[\w ]{0,24}?)[*_`]{0,2} ?[:：](?:\*\*|__)?[ \t]*(.*)"
 FIELD_SPELLINGS = {  # as other programs write them in the ledger and the inbox
     "pattern": ("规律",),
     "missing": ("缺失条件", "缺失", "missing condition", "missing conditions"),
@@ -3493,26 +3611,35 @@ FIELD_SPELLINGS = {  # as other programs write them in the ledger and the inbox
     "source": ("来源",),
     "kind": ("类型",),
     "time": ("时间", "ts", "date"),
+    "id": ("编号",),
 }
 FIELD_NAMES = {spelling: name for name, spellings in FIELD_SPELLINGS.items() for spelling in spellings}
 BOX = r"(?im)^[ \t]*[-*+] +\[([ x✓✔])\] +(accept|reject)\b"
-CLOSING_COMMENT = r"(?im)^[ \t]*<!--(?: */|.{0,100}?(?:(?<![a-z])end(?![a-z])|结束)).{0,100}-->[ \t]*$"
+CLOSING_COMMENT = r"(?im)^[ \t]*<!--(?: */|.{0,100}?(?:(?<![a-z])(?<!the )end(?![a-z])|结束)).{0,100}-->[ \t]*$"
+LEAD_IN = r"(?i)(?:[-*_]{3,}|<!--.{0,100}?(?:begin|start|开始).{0,100}-->)\s*\Z"  # belongs to the next section
+MENTION = (  # of a skill or a path
+    r"(?a)\bskill:([\w-]{1,80})|(?<![\w/:.~\\(\[-])((?:[\w.-]{1,80}/){1,9}"
+    r"(?:[^\s，。；：、()\[\]`]{1,80}?\.md\b|[\w.-]{0,80}\w))|`([^`\n:~]{1,200}\.md)`"
+)
 HIDDEN = (  # controls, direction marks and invisible characters, but not the joiners that emoji and Persian need
     "[\0-\x08\x0e-\x1b\x7f-\x9f\xad\u061c\u180e\u200b\u200e\u200f\u202a-\u202e\u2060-\u206f\ud800-\udfff\ufeff"
     "\ufff9-\ufffb\U000e0000-\U000e0fff]"
 )
-GIVEN_AS = r"[\"'*]{0,3} {0,3}(?:[:：=是为]|is ) {0,3}[\"'`]?(?![$<{*%~/]|\w{1,9}://)"  # and not a placeholder or path
+GIVEN_AS = (  # what leads up to a value that is no placeholder, path or description
+    r"(?: (?:for|of|to)(?: [\w.-]{1,20}){1,3}?)?[\"'*]{0,3} {0,3}(?:[:：=是为]|is ) {0,3}[\"'`]?"
+    r"(?![$<{*%~/]|\w{1,9}://|[\w-]{0,20}1password|sha-?\d|\w{1,9}-(?:compatible|sensitive|based|protected))"
+)
 CREDENTIALS = {  # the last group, where there is one, is the secret part
     "a private key": r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----[\s\w+/=]*",
     "an API key": r"(?a)\b(?:(?:AKIA|ASIA|LTAI)[0-9A-Za-z]{16,}|AIza[\w-]{30,}"
-    r"|(?:(?:gh[pousr]|github_pat|npm|hf|[sr]k_live|[sr]k_test)_|(?:sk|xox[abprs]|glpat|pypi)-)"
+    r"|(?:(?:gh[pousr]|github_pat|npm|hf|[sr]k_live|[sr]k_test)_|(?:sk|xox[abprs]|glpat)-|pypi-AgE)"
     r"(?=[\w-]{0,40}(?:[\dA-Z]|[a-z]{16}))[\w-]{16,})",
     "a signed token": r"(?a)(?<![\w-])eyJ[\w-]{8,2000}\.[\w-]{8,4000}\.[\w-]{8,}",
-    "a bearer token": r"(?a)\bBearer +(?=\S{0,40}\d)([\w.~+/=-]{16,})",
+    "a bearer token": r"(?a)(?:\bBearer +(?=\S{0,40}\d)|Authorization: Basic )([\w.~+/=-]{16,})",
     "a password in an address": r"://[^\s/:@]{0,100}:(?![$<{*])([^\s/@]{3,100})@",
     "a password": r"(?ai)(?:password|passwd|passphrase|\bpwd|密码|口令)"
     + GIVEN_AS
-    + r"(?!1password)((?=[!-~]{0,40}[\d!@#%^&])[!-~]{6,}|[a-z]{15,})",
+    + r"((?=[!-~]{0,40}[\d!@#%^&])[!-~]{6,}|[a-z]{15,})",
     "a secret": r"(?ai)(?:secret|token|(?:api|access|secret)[ _-]?key|密钥|令牌)"
     + GIVEN_AS
     + r"(?=[\w+/=-]{0,40}\d)(?=[\w+/=-]{0,40}[a-z])([\w+/=.-]{12,})",
@@ -3556,7 +3683,7 @@ class Skill(NamedTuple):
 
     @property
     def description(self) -> str:
-        return " ".join(self.fields.get("description", []))
+        return yaml_scalar(" ".join(self.fields.get("description", [])))
 
 
 class Passage(NamedTuple):
@@ -3598,7 +3725,7 @@ def written_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def parse_facts(text: str) -> list[Fact]:
-    lines = ((n, re.match(FACT, line)) for n, line in written_lines(text) if not re.match(r"#{1,6} ", line))
+    lines = ((n, re.match(FACT, line)) for n, line in written_lines(text) if not re.match(FENCE + "|#{1,6} ", line))
     return [Fact(n, m[1] or m[2] or digest(m[3].strip()), m[3].strip(), m[0]) for n, m in lines if m]
 
 
@@ -3610,9 +3737,12 @@ def field_line(name: str, value: str) -> str:
     return f"- {name}: {value}\n" if value else ""
 
 
+def field_name(field: re.Match[str]) -> str:
+    return FIELD_NAMES.get(field[1].lower(), field[1].lower())
+
+
 def parse_fields(block: str) -> dict[str, re.Match[str]]:
-    found = reversed(list(re.finditer(FIELD, block)))
-    return {FIELD_NAMES.get(field[1].lower(), field[1].lower()): field for field in found}
+    return {field_name(field): field for field in reversed(list(re.finditer(FIELD, block)))}
 
 
 def field_value(field: re.Match[str]) -> str:
@@ -3630,39 +3760,49 @@ def split_entries(text: str, pattern: str) -> list[tuple[int, int]]:
     return list(zip(starts, [*starts[1:], len(text)]))
 
 
+def inbox_blocks(text: str) -> Iterator[tuple[int, int]]:
+    """Entries start at headings. Some programs part theirs with rules, or give each a bullet."""
+    for start, end in split_entries(text, r"(?m)^#{2,4} |\A"):
+        block = text[start:end]
+        if sum(field_name(field) == "status" for field in re.finditer(FIELD, block)) < 2:
+            yield start, end
+        else:
+            parting = r"(?m)\A|^---" if "\n---" in block else r"(?m)\A|^[-*+] (?=.*\n[ \t])|(?<=\n\n)\S"
+            yield from ((start + a, start + b) for a, b in split_entries(block, parting))
+
+
+def unlabelled_text(body: str) -> str:
+    """What an entry says outside its fields and boxes."""
+    rows = [(row, re.match(FIELD, row)) for row in body.split("\n") if not re.match(BOX + r"|#|-{3,}$", row)]
+    kept = (
+        row
+        for row, field in rows
+        if not (field and (field_name(field) in FIELD_SPELLINGS or re.match(r"\s*[-*+] [a-z_]+: ", row)))
+    )
+    return one_line(" ".join(re.sub(r"^\s*(?:>|[-*+] )", "", row) for row in kept))
+
+
 def parse_inbox(text: str) -> tuple[list[Proposal], list[str]]:
     """The pending entries, ours and other programs'; and a remark on each entry that makes no sense."""
-    pending, faults, ids, line, counted_to = [], [], set(), 1, 0
-    for start, end in split_entries(text, r"(?m)^#{2,4} |\A"):
+    pending, faults, uses, line, counted_to = [], [], Counter[str](), 1, 0
+    for start, end in inbox_blocks(text):
         block, line, counted_to = text[start:end], line + text.count("\n", counted_to, start), start
-        found = parse_fields(block)
-        status = field_value(found["status"]).lower().strip("`*") if "status" in found else ""
+        fields = {name: field_value(field) for name, field in parse_fields(block).items()}
+        status, heading = fields.get("status", "").lower().strip("`*"), block.partition("\n")[0] * block.startswith("#")
+        if "text" not in fields and "replaces" not in fields:
+            fields["text"] = unlabelled_text(block)
+        own = re.fullmatch("[0-9a-f]{8}", fields.get("id", ""))
+        key = own[0] if own else digest(f"{heading.strip()}\n{fields.get('text')}")
+        uses[key] += 1  # decided entries count too, so that a copy's id never changes
         if status and not status.startswith(("pending", "待")):
             continue
-        fields = {name: field_value(field) for name, field in found.items()}
-        heading, _, body = block.partition("\n") if block.startswith("#") else ("", "", block)
-        if "text" not in fields and "replaces" not in fields:
-            loose_text = [
-                row
-                for row in body.split("\n")
-                if not re.match(BOX, row)
-                and not ((f := re.match(FIELD, row)) and f[1].islower() and row.lstrip()[:1] in "-*+")
-                and row.strip() != found.get("status", [""])[0].strip()
-            ]
-            fields["text"] = one_line(" ".join(row.strip().lstrip("->* ") for row in loose_text))
-        fields.setdefault("time", written_day(heading))
         if status and (fields.get("text") or fields.get("replaces")):
-            own = re.fullmatch("[0-9a-f]{8}", fields.get("id", ""))
-            key = own[0] if own else digest(f"{heading.strip()}\n{fields.get('text')}")
-            while key in ids:
-                key = digest(key)
-            ids.add(key)
             ticked = {name.lower() for mark, name in re.findall(BOX, block) if mark != " "}
-            pending.append(Proposal(key, fields, ticked, start, end))
+            key = key if uses[key] == 1 else digest(f"{key} {uses[key]}")
+            pending.append(Proposal(key, {"time": written_day(heading), **fields}, ticked, start, end))
         elif status or heading.startswith("##"):
-            faults.append(
-                f"{INBOX_FILE}:{line} is an entry with no {'text' if status else 'status'}; mend or remove it."
-            )
+            lacking = "text" if status else "status"
+            faults.append(f"{INBOX_FILE}:{line} is an entry with no {lacking}; mend or remove it.")
     return pending, faults
 
 
@@ -3685,7 +3825,14 @@ def with_fact(document: Document, line: str) -> Document:
         return with_fact(grown, line)
     end = section_end(text, heading)
     closings = [found.start() for found in re.compile(CLOSING_COMMENT).finditer(text, heading.body, end)]
-    return document.inserted(filled_end(text, heading.body, closings[-1] if closings else end), line)
+    end = filled_end(text, heading.body, closings[-1] if closings else end)
+    while (
+        not closings
+        and (lead := re.compile(LEAD_IN).match(text, last := text.rfind("\n", 0, end - 1) + 1, end))
+        and last >= heading.body
+    ):
+        end = filled_end(text, heading.body, lead.start())
+    return document.inserted(end, line)
 
 
 def find_target(facts: Sequence[Fact], wanted: str) -> Fact:
@@ -3740,7 +3887,8 @@ class Memory:
 
     def read(self, name: str) -> Document | None:
         try:
-            data = read_bytes(self.library.locate(name).path)
+            if (data := read_bytes(path := self.library.locate(name).path)) is None:
+                check_downloaded(*os.path.split(path))
         except OSError as error:
             raise Refusal(
                 f"{shown(name)} could not be read ({explain(error)}). Check its permissions, and try again."
@@ -3790,12 +3938,15 @@ class Memory:
         passages, shelf = self.derive("shelf", (text, [(s.name, s.document.text) for s in skills]), shelve)
         ranking = shelf.corpus.rank(query)
         scores = {n: ranking.scores[n] * passages[n].weight / SCORE_UNIT for n in ranking.matches}
-        return [(passages[n], scores[n]) for n in sorted(scores, key=scores.__getitem__, reverse=True)[:200]]
+        return [
+            (passages[n], scores[n])
+            for n in sorted(scores, key=scores.__getitem__, reverse=True)[: FAINT_MATCHES if ranking.faint else 200]
+        ]
 
     def search_pending(self, words: str, pending: Sequence[Proposal]) -> list[Proposal]:
         texts = [proposal.text * (not proposal.forgets) for proposal in pending]
         ranking = self.derive("pending", texts, partial(Shelf, texts)).corpus.rank(Query(words))
-        return [pending[n] for n in sorted(ranking.matches, key=lambda n: -ranking.scores[n])]
+        return [pending[n] for n in sorted(ranking.matches, key=lambda n: -ranking.scores[n]) if not ranking.faint]
 
     def similar(self, text: str) -> list[Fact]:
         facts, terms = self.facts(), key_terms(text)
@@ -3826,8 +3977,8 @@ class Memory:
         return clean
 
     def known(self, text: str) -> Fact | None:
-        words = gist(text)
-        return next((fact for fact in self.facts() if gist(fact.text) == words), None)
+        wordings = {gist(text), *(gist(fact.text) for fact in parse_facts(text))}  # it may be a whole line, recalled
+        return next((fact for fact in self.facts() if gist(fact.text) in wordings), None)
 
     def append(self, name: str, opening: str, entry: str) -> None:
         """Add to the inbox or the ledger. A few damaged bytes in them are kept, and stop nothing."""
@@ -3871,7 +4022,8 @@ class Memory:
 
         def back_up(old: bytes) -> str:
             version = f"{self.library.next_version(place)}-{reason}"
-            write_file(self.library.locate(f"{BACKUPS}/{version}/{MEMORY_FILE}").path, old, like=place.path)
+            backups = self.library.locate(BACKUPS).path
+            write_file(os.path.join(backups, version, MEMORY_FILE), old, like=place.path, workshop=backups)
             return version
 
         return self.library.update(place, edit, back_up)
@@ -3887,20 +4039,16 @@ class Memory:
                     f"{MEMORY_FILE} has no section for this, so nothing was written. "
                     f'Ask the user to add the line "{CAPTURE_HEADING}" to it, or use memory_propose.'
                 )
+            if text:
+                document = with_fact(document, f"- {local_time()} [{key}] {text}")
             if target:
-                start, end = (
-                    (section.body, section_end(document.text, section))
-                    if confined and section
-                    else (0, len(document.text))
-                )
-                lines = list(
-                    re.compile(rf"(?m)^{re.escape(target.source)}(?:\n|\Z)").finditer(document.text, start, end)
-                )
-                if not lines:
+                within_section = (section.body, section_end(document.text, section)) if confined and section else ()
+                pattern = re.compile(rf"(?m)^{re.escape(target.source)}(?:\n|\Z)")
+                if not (lines := list(pattern.finditer(document.text, *within_section))):
                     raise Refusal(f"[{target.id}] is outside the auto-captured section. Use memory_propose.")
                 for line in reversed(lines):
                     document = document.spliced(line.start(), line.end(), "")
-            return (with_fact(document, f"- {local_time()} [{key}] {text}") if text else document).data
+            return document.data
 
         return self.change(reason, edit)
 
@@ -3933,7 +4081,7 @@ class Memory:
                 {**entry, "source": fields["source"], "evidence": fields["evidence"], "backup": saved.version},
             )
         done = f"Remembered as [{fact.id if fact else key}]." + f" Retired {target}" * bool(target)
-        return [done, f"Backup: {BACKUPS}/{saved.version}/", *remarks, *size_warning(saved.new)]
+        return [done, f"Backup: {BACKUPS}/{saved.version}/", *remarks, *saved.remarks, *size_warning(saved.new)]
 
     def target(self, proposal: Proposal, facts: Sequence[Fact]) -> Fact | None:
         """The fact that a proposal retires, if it still stands as it stood."""
@@ -3967,7 +4115,7 @@ class Memory:
             if not text and not target:
                 return []
             saved = self.change_facts(reason, proposal.id, text, target)
-            backup, remarks = saved.version, size_warning(saved.new)
+            backup, remarks = saved.version, [*saved.remarks, *size_warning(saved.new)]
         title = f"accepted [{proposal.id}]"
         with suppress(Refusal):
             if f" {title}\n" in self.text(LEDGER_FILE):
@@ -4036,7 +4184,7 @@ class Memory:
             data = self.library.read_version(place, version)
             saved = self.change("restore", lambda _: data)
             if saved.old != data:
-                old, new = (Document(MEMORY_FILE, state or b"").text.split("\n") for state in (saved.old, data))
+                old, new = (text_of(state or b"").split("\n") for state in (saved.old, data))
                 retired = " | ".join(filterfalse(set(new).__contains__, old))
                 self.record(f"restored {version or 'the latest backup'}", {"retired": retired, "backup": saved.version})
         return saved
@@ -4050,10 +4198,12 @@ class Memory:
                 when = day + "".join(clock.zfill(5) for clock in re.findall(r"\d\d?:\d\d", heading)[:1])
             lines = [heading]
             for row in filter(str.strip, rows):
-                named = [f"- {name}: {field_value(field)}" for name, field in parse_fields(row).items()]
-                lines += named or [row.strip()]
-            entries.append((when, start, [masked(one_line(line[: 2 * MAX_FACT_CHARS])) for line in lines]))
-        return [lines for _, _, lines in sorted(entries, reverse=True)]
+                known = (field := re.match(FIELD, row)) and field_name(field) in FIELD_SPELLINGS
+                lines.append(f"- {field_name(field)}: {field_value(field)}" if field and known else row.strip())
+            entries.append((when, [masked(one_line(line[: 2 * MAX_FACT_CHARS])) for line in lines]))
+        dates = list(dict.fromkeys(when for when, _ in entries if when))
+        newest_on_top = len(dates) > 1 and dates[0] > dates[1]
+        return [lines for _, lines in sorted(entries[:: 1 if newest_on_top else -1], key=lambda e: e[0], reverse=True)]
 
 
 def duplicate_findings(facts: Sequence[Fact]) -> Iterator[str]:
@@ -4083,13 +4233,9 @@ def drift_findings(
 ) -> Iterator[str]:
     """Links, skills and paths in this folder that a text names and that are gone."""
     text, targets = document.text, dict[str, int]()
-    mentions = re.finditer(
-        r"(?a)\bskill:([\w-]{1,80})|(?<![\w/:.~\\(\[-])((?:[\w.-]{1,80}/){1,9}[\w.-]{0,80}\w)|`([^`\n:~]{1,200}\.md)`",
-        text,
-    )
     for position, target in links(text):
         targets.setdefault(target, position)
-    for found in mentions:
+    for found in re.finditer(MENTION, text):
         path = f"skills/{found[1]}" if found[1] else found[2] or found[3]
         top = path.partition("/")[0]
         if (
@@ -4564,7 +4710,8 @@ def show_images(app: App, places: Sequence[Place], room: int) -> tuple[list[str]
 
 
 def list_versions(app: App, place: Place) -> list[str]:
-    versions = app.library.versions(place)
+    if not (versions := app.library.versions(place)):
+        app.library.existing(place.name)
     return lines_reply(
         f"{place} · {counted(len(versions), 'earlier version')}, newest first (ids are in UTC)",
         *(f"  {key} · {size_words(os.stat(path).st_size)}" for key, path in islice(versions.items(), 500)),
@@ -4627,14 +4774,11 @@ def store_image(app: App, note: Place, source: str, deadline: float) -> Place:
     elif re.match("(?i)https?://", source):
         data = download(source, app.settings.downloads, deadline)
     else:
-        data = local_image(
-            source if re.match(r"[\"']?(?:[\\/~]|\w+:)", source) else os.path.join(app.library.root, source)
-        )
-    if not (kind := image_kind(data)):
-        raise Refusal("its content is not a picture")
+        relative = not re.match(r"[\\/~]|\w+:", unquoted(source))
+        data = local_image(os.path.join(app.library.root, unquoted(source).replace("\\", "/")) if relative else source)
     if len(data) > MAX_IMAGE_BYTES:
         raise Refusal(f"it is over the limit of {MAX_IMAGE_BYTES >> 20} MB")
-    return app.library.add_file(note, kind.replace("jpeg", "jpg"), data)
+    return app.library.add_file(note, storable_kind(data).replace("jpeg", "jpg"), data)
 
 
 def save_with_images(app: App, place: Place, edit: Edit, images: Sequence[str]) -> tuple[Saved, list[str]]:
@@ -4655,7 +4799,7 @@ def save_with_images(app: App, place: Place, edit: Edit, images: Sequence[str]) 
         if not stored and not edit.content:
             raise Refusal(lines_reply("Nothing was saved.", *remarks)[0])
         names = (
-            re.sub(r"[ #%&()\[\]]", lambda c: f"%{ord(c[0]):02X}", image.name.rpartition("/")[2]) for image in stored
+            re.sub(r"[ #%&`()\[\]]", lambda c: f"%{ord(c[0]):02X}", image.name.rpartition("/")[2]) for image in stored
         )
         if stored and file_type(place.name) in MARKDOWN_TYPES:
             gap = "\n" * (1 if edit.content.endswith("\n") else 2 if edit.content else 0)
@@ -4668,17 +4812,12 @@ def save_with_images(app: App, place: Place, edit: Edit, images: Sequence[str]) 
         raise
 
 
-def saved_remarks(place: Place, saved: Saved) -> list[str]:
-    remarks = []
-    if saved.version:
-        old, new = (Counter(text_of(data).splitlines()) for data in (saved.old or b"", saved.new))
-        went = counted(sum((old - new).values()), "line")
-        remarks.append(f'{went} went to history. To undo: mode "restore" with version "{saved.version}".')
-    if saved.rescued:
-        remarks.append(
-            f'Another program wrote {place} at the same moment. Its text is kept as version "{saved.rescued}".'
-        )
-    return remarks
+def undo_remark(saved: Saved) -> str:
+    if not saved.version:
+        return ""
+    old, new = (Counter(text_of(data).splitlines()) for data in (saved.old or b"", saved.new))
+    went = counted(sum((old - new).values()), "line")
+    return f'{went} went to history. To undo: mode "restore" with version "{saved.version}".'
 
 
 @tool(
@@ -4720,7 +4859,7 @@ def save_file(app: App, path: str, content: str | None, images: Sequence[str], *
         )
     saved, remarks = save_with_images(app, place, edit, images) if images else (app.library.save(place, edit), [])
     done = "Unchanged:" if saved.old == saved.new else "Restored" if edit.mode == "restore" else "Saved"
-    return lines_reply(f"{done} {place} · rev {digest(saved.new)}", *saved_remarks(place, saved), *remarks)
+    return lines_reply(f"{done} {place} · rev {digest(saved.new)}", undo_remark(saved), *saved.remarks, *remarks)
 
 
 @tool("Open an image", "files", "reaches out", path=Text(required=True))
@@ -4755,7 +4894,14 @@ def open_containing_folder(app: App, path: str) -> list[str]:
 
 
 def own_command() -> list[str]:
-    return [os.path.abspath(sys.executable), os.path.abspath(__file__)]
+    """How to start us again. The installed command is the quicker way, since Python keeps its bytecode."""
+    launchers = [sys.argv[0], sys.argv[0] + ".exe"] if __name__ == "memnook" else []
+    installed = [
+        path
+        for path in launchers
+        if base_name(os.path.basename(path)) in ("memnook", "memnook.exe") and os.path.isfile(path)
+    ]
+    return [os.path.abspath(word) for word in installed[:1] or (sys.executable, __file__)]
 
 
 def shell_line(words: Sequence[str]) -> str:
@@ -4889,7 +5035,9 @@ def memory_propose(app: App, **fields: str) -> list[str]:
         outcome = f"Queued proposal {outcome}. The user has yet to accept it."
         remarks += ["Similar facts; if this corrects one, propose it again with its id in `replaces`:"] * bool(similar)
         remarks += [f"  {brief(str(fact), 300)}" for fact in similar]
-    return lines_reply(outcome, *remarks, review_reminder(app, app.memory.inbox()[0]))
+    with suppress(Refusal):  # the proposal is safe, even if the inbox can't be read again just now
+        remarks.append(review_reminder(app, app.memory.inbox()[0]))
+    return lines_reply(outcome, *remarks)
 
 
 @tool(
@@ -5051,6 +5199,9 @@ class Server:
     def __init__(self, app: App, output: int, misconfigured: str = "") -> None:
         self.app, self.output, self.misconfigured = app, output, misconfigured
         self.tools = offered_tools(app.settings)
+        absent = ", ".join(t.name for t in TOOLS if t.name in INSTRUCTIONS and t.name not in self.tools)
+        instructions = INSTRUCTIONS + f" Switched off here: {absent}." * bool(absent)
+        self.greeting = {"capabilities": {"tools": {}}, "instructions": instructions}
         self.version = self.host = ""
         self.jobs: dict[object, Job] = {}
         self.waiting: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -5185,14 +5336,13 @@ class Server:
         return result
 
     def dispatch(self, method: str, params: dict[str, Any], job: Job) -> dict[str, object]:
-        greeting = {"capabilities": {"tools": {}}, "instructions": self.instructions()}
         if method == "initialize":
             asked = params.get("protocolVersion")
             self.version = asked if asked in HANDSHAKE_VERSIONS else HANDSHAKE_VERSIONS[0]
             self.host = str(member(params, "clientInfo").get("name", ""))
-            return {"protocolVersion": self.version, "serverInfo": SERVER_INFO, **greeting}
+            return {"protocolVersion": self.version, "serverInfo": SERVER_INFO, **self.greeting}
         if method == "server/discover":
-            return {"supportedVersions": VERSIONS, **greeting}
+            return {"supportedVersions": VERSIONS, **self.greeting}
         if method == "tools/list":
             return {"tools": [offered.listing for offered in self.tools.values()]}
         if method == "tools/call":
@@ -5202,10 +5352,6 @@ class Server:
         if method == "ping":
             return {}
         raise Fault(NO_METHOD, f"Unknown method {brief(method)}.")
-
-    def instructions(self) -> str:
-        absent = [t.name for t in TOOLS if t.name in INSTRUCTIONS and t.name not in self.tools]
-        return INSTRUCTIONS + f" Switched off here: {', '.join(absent)}." * bool(absent)
 
     def call(self, name: str, arguments: object, job: Job) -> dict[str, object]:
         if not (chosen := self.tools.get(OTHER_NAMES.get(name, name))):
@@ -5302,6 +5448,7 @@ HOSTS = {
         typed=True,
     ),
 }
+PASTE_INTO = {"zcode": "ZCode: ~/.zcode/cli/config.json", "dsh": "DSH: ~/.dsh/cordis.patch.yml"}
 HOST_NAMES = {"claude": "claude-desktop"}
 
 
@@ -5318,21 +5465,19 @@ def host_folders() -> dict[str, str]:
     }
 
 
-def config_path(host: Host) -> str:
+def matching_paths(patterns: Iterable[str]) -> list[str]:
     from glob import escape, glob
 
-    folders = host_folders()
-    found = (
-        path
-        for file in host.files
-        for path in sorted(glob(file.format_map({k: escape(v) for k, v in folders.items()})))
-    )
-    return os.path.abspath(next(found, host.files[-1].format_map(folders)))
+    folders = {name: escape(folder) for name, folder in host_folders().items()}
+    return [os.path.abspath(path) for pattern in patterns for path in sorted(glob(pattern.format_map(folders)))]
+
+
+def config_path(host: Host) -> str:
+    return next(iter(matching_paths(host.files)), os.path.abspath(host.files[-1].format_map(host_folders())))
 
 
 def is_installed(host: Host) -> bool:
-    folder = os.path.dirname(path := config_path(host))
-    return os.path.exists(path) or (os.path.isdir(folder) and folder != home())
+    return bool({*matching_paths([*host.files, *map(os.path.dirname, host.files)])} - {os.path.abspath(home())})
 
 
 def nested(path: Sequence[str], value: object) -> Any:
@@ -5436,6 +5581,8 @@ class TomlConfig:
             if opening := self.take(r"\[\[?", required=False):
                 path = table = self.key()
                 self.take(r"\]" * len(opening))
+                if opening == "[[" and table == (HOSTS["codex"].key,):
+                    raise self.fault("the servers should be tables, not an array")
                 if opening == "[[":
                     headers = {header for header in headers if header[: len(table)] != table}
                     self.table(self.data, table[:-1])[table[-1]] = {}  # only its latest item matters here
@@ -5501,6 +5648,8 @@ class TomlConfig:
         text, path = self.text, tuple(path)
         for held in self.statements:
             if held.path != held.table and held.path == path[: len(held.path)]:  # the value, or an inline table with it
+                if held.path != path and "#" in re.sub(TOML_STRING, "", text[held.value]):
+                    raise ValueError("a comment in an inline table would be lost")
                 self.table(self.data, path[:-1])[path[-1]] = value
                 whole = self.table(self.data, held.path[:-1])[held.path[-1]]
                 return text[: held.value.start] + toml_text(whole) + text[held.value.stop :]
@@ -5519,6 +5668,19 @@ class TomlConfig:
         for line in reversed(ours):
             text = text[: line.start] + text[line.stop :]
         return text[:-1] if text.endswith("\n\n") and ours[-1].stop == len(self.text) else text
+
+
+def expanded(value: Any) -> Any:
+    """With the variables that Cursor and VS Code fill in."""
+    if isinstance(value, dict):
+        return {key: expanded(item) for key, item in value.items()}
+    if isinstance(value, str):
+        return re.sub(
+            r"\$\{(?:userHome|env:(\w+))\}",
+            lambda m: os.environ.get(m[1], m[0]) if m[1] else home().rstrip(os.sep),
+            value,
+        )
+    return list(map(expanded, value)) if isinstance(value, list) else value
 
 
 class Config:
@@ -5543,7 +5705,9 @@ class Config:
         return {name: member(servers, name) for name in servers}
 
     def own(self) -> dict[str, dict[str, Any]]:
-        return {name: entry for name, entry in self.servers().items() if is_own(name, entry)}
+        """Our entries, as the host would start them."""
+        own = {name: entry for name, entry in self.servers().items() if is_own(name, entry)}
+        return dict(expanded(own)) if self.host in (HOSTS["cursor"], HOSTS["vscode"]) else own
 
     def edit(self, path: Sequence[str], value: object) -> None:
         """Set a value below the servers' key, or with None remove it."""
@@ -5570,6 +5734,7 @@ class Config:
         path, backup = os.path.realpath(self.path), ""
         with locked(os.path.dirname(path)):
             if self.old is not None:
+                check_writable(path)
                 dated = f"{self.path}.bak-{local_time(form='%Y%m%d-%H%M%S')}"
                 names = chain([self.path + ".bak", dated], (f"{dated}-{n}" for n in range(2, 1000)))
                 write_file(backup := next(filterfalse(os.path.lexists, names)), self.old, like=path)
@@ -5590,44 +5755,49 @@ def entry_env(entry: Mapping[str, Any]) -> dict[str, str]:
 
 
 def is_own(name: str, entry: Mapping[str, Any]) -> bool:
-    return name == ENTRY_NAME or "MEMNOOK_ROOT" in member(entry, "env") or own_command()[1] in entry_words(entry)
+    return name == ENTRY_NAME or "MEMNOOK_ROOT" in member(entry, "env") or own_command()[-1] in entry_words(entry)
 
 
 def inherited_folder(name: str, entry: Mapping[str, Any]) -> str:
     """The folder of a MemDrive or dsh-memory-mcp entry; "" for any other entry, or if the folder can't be told."""
     words, env = entry_words(entry), entry_env(entry)
-    kind = re.search(r"(?i)memdrive|dsh[-_]memory", " ".join([name, *words[:2], *member(entry, "env")]))
-    if not kind or is_own(name, entry) or not any(word.endswith(".py") for word in words):
+    script = next((word for word in words if word.endswith(".py")), "")
+    program = re.search(r"([^\\/]*[\\/]server|[^\\/]*)\.py$", script)  # its own folder tells only for a server.py
+    kind = program and re.search(r"(?i)memdrive|dsh[-_]memory", " ".join([name, program[1], *member(entry, "env")]))
+    if not kind or is_own(name, entry):
         return ""
     with suppress(Refusal):
         if root := chosen_root(env) or (home("memdrive") if kind[0].lower() == "memdrive" else ""):
             return root
-        folder = words[-1]
+        folder = script
         for _ in range(4):  # dsh-memory-mcp lives inside its workspace
             if os.path.isabs(folder := os.path.dirname(folder)) and os.path.isfile(os.path.join(folder, MEMORY_FILE)):
                 return folder
     return ""
 
 
-def new_entry(host: Host, root: str, present: Mapping[str, Any]) -> dict[str, Any]:
+def new_entry(host: Host, root: str, limits: Sequence[str], present: Mapping[str, Any]) -> dict[str, Any]:
     """What an entry must hold. Its token and other settings are not touched."""
-    python, script = own_command()
-    flags = re.findall(r"\0(--read-only|--tools[\0=]\w+)", "\0".join(entry_words(present)))
+    program, *arguments = own_command()
+    given = re.findall(
+        r"\0(--read-only|--tools)(?:[\0=](all|files|memory))?", "\0".join([*entry_words(present), *limits])
+    )
+    arguments += filter(None, chain(*dict(given).items()))
     had = member(present, "env")
     env = {name: root for name in ROOT_VARIABLES if name in had or name == "MEMNOOK_ROOT"}
     if host.roomy and not any(name.endswith("_RESPONSE_BUDGET_BYTES") for name in had):
         env["MEMNOOK_RESPONSE_BUDGET_BYTES"] = ROOMY_BUDGET
     entry: dict[str, Any] = {"type": "stdio"} if host.typed else {}
-    entry.update(command=python, args=[script, *(word for flag in flags for word in flag.split("\0"))], env=env)
+    entry.update(command=program, args=arguments, env=env)
     if host is HOSTS["codex"] and system_name() in ("linux", "wsl") and "env_vars" not in present:
         entry["env_vars"] = DESKTOP_VARIABLES  # or Codex holds them back, and the clipboard is out of reach
     return entry
 
 
-def snippet(name: str, root: str) -> str:
+def snippet(name: str, root: str, limits: Sequence[str]) -> str:
     """An entry to paste into a host's config."""
     host = HOSTS.get(name) or Host(name, (), "", typed=name == "zcode")
-    entry = new_entry(host, root, {})
+    entry = new_entry(host, root, limits, {})
     if name == "codex":
         return TomlConfig("").put([host.key, ENTRY_NAME], entry)
     if name == "dsh":  # JSON is YAML too
@@ -5637,16 +5807,20 @@ def snippet(name: str, root: str) -> str:
     return JsonConfig("").put([*(("mcp", "servers") if name == "zcode" else [host.key]), ENTRY_NAME], entry)
 
 
-def configured_entries() -> Iterator[dict[str, Any]]:
+def readable_configs() -> Iterator[Config]:
     for host in HOSTS.values():
         with suppress(Refusal):
-            yield from Config(host).own().values()
+            yield Config(host)
+
+
+def entry_folder(entry: Mapping[str, Any]) -> str:
+    with suppress(Refusal):
+        return chosen_root(entry_env(entry))
+    return ""
 
 
 def likely_folders() -> list[str]:
     """Obsidian's vaults, then a folder in each sync service, then the default."""
-    from glob import escape, glob
-
     named = host_folders()
     flatpak, snap = home(".var/app/md.obsidian.Obsidian/config"), home("snap/obsidian/current/.config")
     lists = [f"{folder}/obsidian/obsidian.json" for folder in (named["apps"], flatpak, snap)]
@@ -5661,7 +5835,7 @@ def likely_folders() -> list[str]:
             (vaults if "vaults" in listed else synced).extend(
                 str(item["path"]) for item in listed.get("vaults", listed).values()
             )
-    synced += [path for pattern in LIKELY_FOLDERS for path in sorted(glob(os.path.join(escape(home()), pattern)))]
+    synced += matching_paths("{home}/" + pattern for pattern in LIKELY_FOLDERS)
     synced += ["G:\\My Drive", "G:\\我的云端硬盘"] * (system_name() == "windows")
     folders = [
         *filter(os.path.isdir, vaults),
@@ -5692,7 +5866,7 @@ def start_fault(entry: Mapping[str, Any]) -> str:
             check=False,
         )
     except (OSError, ValueError, TypeError, subprocess.TimeoutExpired) as error:
-        return f"{entry_words(entry)[0] or 'its command'} does not start ({explain(error)})"
+        return f"it does not start: {getattr(error, 'filename', None) or entry_words(entry)[0]}: {explain(error)}"
     if done.returncode or not re.match(rb'\{.*"serverInfo":\{"name":"memnook"', done.stdout):
         return "it does not start: " + brief(
             done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "no answer", 400
@@ -5742,6 +5916,7 @@ def read_key() -> str:
         key = msvcrt.getwch()
         key += msvcrt.getwch() if key in "\0\xe0" else ""  # an arrow comes in two parts
     else:
+        import select
         import termios
         import tty
 
@@ -5749,7 +5924,8 @@ def read_key() -> str:
         try:
             tty.setcbreak(0, termios.TCSANOW)
             key = os.read(0, 1).decode("latin-1")
-            key += os.read(0, 16).decode("latin-1") if key == "\x1b" else ""  # an arrow ends in a letter, such as A
+            while re.fullmatch(r"\x1b(?:O|\[[0-?]*)?", key) and select.select([0], [], [], 0.05)[0]:
+                key += os.read(0, 1).decode("latin-1") or "~"  # an arrow key ends in a letter, such as A
         finally:
             termios.tcsetattr(0, termios.TCSANOW, before)
     if key in ("", "\x03", "\x04"):
@@ -5866,8 +6042,9 @@ def review_one(app: App, proposal: Proposal, title: str) -> bool:
 
 
 def review_command(app: App, options: Namespace) -> int:
-    app.memory.inbox()  # one that can't be read is an error here, not a remark
-    pending, remarks = app.memory.inbox() if options.list else app.memory.settle()
+    pending, remarks = app.memory.inbox()  # one that can't be read is an error here, not a remark
+    if not (options.list or options.accept or options.reject):
+        pending, remarks = app.memory.settle()
     for remark in remarks:
         say(remark, "yellow")
     failed = False
@@ -5905,79 +6082,77 @@ def pick_hosts(options: Namespace) -> list[str]:
             return picked
 
 
+def asked_folder(options: Namespace) -> str:
+    return read_settings(os.environ, options.root).root if options.root or chosen_root(os.environ) else ""
+
+
+def asked_limits(options: Namespace) -> list[str]:
+    return ["--read-only"] * options.read_only + ["--tools", options.tools] * bool(options.tools)
+
+
 def pick_folder(options: Namespace, preferred: Sequence[str]) -> str:
-    if options.root or chosen_root(os.environ):
-        return read_settings(os.environ, options.root).root
-    if options.yes:
-        return next(iter(preferred), home("memdrive"))
-    folders = list(dict.fromkeys([*preferred, *likely_folders()]))
-    say(
-        "Folders for your notes:\n"
-        + "\n".join(f"  {n}. {path}{' (new)' * (not os.path.isdir(path))}" for n, path in enumerate(folders, 1))
-    )
-    while (answer := ask("Which one? Give its number, or any path.", "1")).isdecimal():
-        if 0 < int(answer) <= len(folders):
-            return folders[int(answer) - 1]
-    return folder_setting(answer, "The folder")
+    if asked_folder(options) or options.yes:
+        return asked_folder(options) or next(iter(preferred), home("memdrive"))
+    folders = dict(enumerate(dict.fromkeys([*preferred, *likely_folders()]), 1))
+    say("Folders for your notes:")
+    for number, path in folders.items():
+        say(f"  {number}. {path}" + " (new)" * (not os.path.isdir(path)))
+    while True:
+        answer = ask("Which one? Give its number, or any path.", "1")
+        try:
+            folder = folders.get(int(answer), "") if answer.isdecimal() else folder_setting(answer, "The folder")
+            if folder and Library(folder).root:
+                return folder
+        except Refusal as refusal:
+            say(str(refusal), "red")
 
 
 def plan_entries(config: Config, root: Callable[[], str], options: Namespace) -> dict[str, str]:
     """The entries to write in a config, by name, each with its folder."""
-    servers, asked = (
-        config.servers(),
-        read_settings(os.environ, options.root).root if options.root or chosen_root(os.environ) else "",
-    )
-    plan = {}
-    for name, entry in servers.items():
+    asked, plan, own = asked_folder(options), {}, config.own()
+    for name, entry in config.servers().items():
         folder = inherited_folder(name, entry)
-        if (
-            folder
-            and not (options.yes and asked and asked != folder)
-            and confirm(f'Take over "{name}", with its folder {folder}?', options)
-        ):
+        wanted = folder and not (options.yes and asked and asked != folder)
+        if wanted and confirm(f'Take over "{name}", with its folder {folder}?', options):
             plan[name] = folder
-    own = {name: chosen_root(entry_env(entry)) if name != ENTRY_NAME else "" for name, entry in config.own().items()}
-    plan.update((name, (asked if len(own) == 1 and asked else folder) or root()) for name, folder in own.items())
+    for name, entry in own.items():  # an entry moves to another folder only if the person names one
+        moves = (name == ENTRY_NAME and (asked or not options.yes)) or (asked and len(own) == 1)
+        plan[name] = ("" if moves else entry_folder(entry)) or root()
     return plan or {ENTRY_NAME: root()}
 
 
-def set_up_host(host: Host, root: Callable[[], str], options: Namespace) -> set[str]:
-    """Change one host's config. Returns the folders that it now serves."""
+def change_entry(config: Config, name: str, folder: str, options: Namespace) -> None:
+    present, before = config.servers().get(name), config.document.data
+    entry = new_entry(config.host, folder, asked_limits(options), present or {})
+    if re.search(config.host.expands, " ".join([folder, *entry_words(entry)])):
+        raise Refusal(f"{config.host.title} would read the $ in these paths as a variable. Use paths without one.")
+    config.merge(
+        [name], present, {**entry, "cwd": None} if present else entry
+    )  # with full paths, cwd can only go stale
+    if config.document.data != before:
+        say(f'  + "{name}": ' + json.dumps(entry, indent=2, ensure_ascii=False).replace("\n", "\n    "), "green")
+
+
+def set_up_host(host: Host, root: Callable[[], str], options: Namespace) -> dict[str, str]:
+    """Change one host's config. Returns the entries that it now has, each with its folder."""
     config = Config(host)
     if config.old is None and host.first_run and not options.remove:
-        raise Refusal(
-            f"{config.path} does not exist. To have {host.title} make it, {host.first_run}; then run setup again."
-        )
-    plan = dict.fromkeys(config.own(), "") if options.remove else plan_entries(config, root, options)
+        raise Refusal(f"{config.path} does not exist. To have it made, {host.first_run}; then run setup again.")
+    plan = {} if options.remove else plan_entries(config, root, options)
     for name, folder in plan.items():
-        present = config.servers().get(name)
-        entry = None if options.remove else new_entry(host, folder, present or {})
-        if entry and re.search(host.expands, " ".join([folder, *entry_words(entry)])):
-            raise Refusal(
-                f"{host.title} would read the $ in these paths as a variable. Move them to paths without one."
-            )
-        before = config.document.data
-        config.merge([name], present, entry)
-        if config.document.data != before:
-            say(
-                f'  - remove "{name}"'
-                if not entry
-                else f'  + "{name}": ' + json.dumps(entry, indent=2, ensure_ascii=False).replace("\n", "\n    "),
-                "green" if entry else "red",
-            )
+        change_entry(config, name, folder, options)
+    for name in config.own() if options.remove else ():
+        config.edit([name], None)
+        say(f'  - remove "{name}"', "red")
     if config.document.data == (config.old or b""):
         say("  Nothing to change.")
     elif options.dry_run or not confirm("  Write this?", options):
         say("  Not written.")
-        return set()
+        return {}
     else:
         backup = config.save()
         say("  Written." + f" The old file is {backup}" * bool(backup))
-    for name in () if options.remove else plan:
-        if fault := start_fault(config.servers()[name]):
-            raise Refusal(f'The entry "{name}" is there, but {fault}')
-        say(f'  "{name}" starts. The line below goes in: {host.instructions}')
-    return set(filter(None, plan.values()))
+    return plan
 
 
 def prepare_folder(root: str, options: Namespace) -> None:
@@ -6000,37 +6175,39 @@ def cloud_warning(files: Mapping[str, Stamp]) -> str:
 
 
 def setup_command(_: App, options: Namespace) -> int:
-    names, folders, failed, known = pick_hosts(options), set[str](), False, list[str]()
-    for entry in configured_entries():
-        with suppress(Refusal):
-            known += filter(None, [chosen_root(entry_env(entry))])
-    root = cache(lambda: Library(folder := pick_folder(options, known)).root and folder)
+    names, folders, places, failed = pick_hosts(options), set[str](), [], False
+    configs = list(readable_configs())
+    known = [entry_folder(entry) for config in configs for entry in config.own().values()]
+    known += [inherited_folder(*named) for config in configs for named in config.servers().items()]
+    root = cache(partial(pick_folder, options, list(filter(None, known))))
+    if asked_folder(options):
+        Library(root()).locate("")  # a root that is a file stops here
     say("Quit each host first: one that is running may write its old config back.", "yellow")
     for name in names:
         host = HOSTS.get(name)
-        where = (
-            config_path(host)
-            if host
-            else {"zcode": "~/.zcode/cli/config.json", "dsh": "~/.dsh/cordis.patch.yml"}.get(name)
-        )
-        say(f"\n{host.title if host else name}: {where or 'its MCP config'}", "bold")
+        say(f"\n{host.title}: {config_path(host)}" if host else f"\n{PASTE_INTO.get(name, name)}", "bold")
         try:
-            if host:
-                folders |= set_up_host(host, root, options)
-                continue
+            plan = set_up_host(host, root, options) if host else None
         except (Refusal, OSError) as error:
-            failed = True
+            plan, failed = None, True
             say(f"  {explain(error)}", "red")
-        say(
-            f'  Remove the entry "{ENTRY_NAME}" by hand.'
-            if options.remove
-            else f"  Add this by hand:\n\n{snippet(name, root())}"
-        )
+        if plan is None and options.remove:
+            say(f'  Remove the entry "{ENTRY_NAME}" by hand.')
+        elif plan is None:
+            say(f"  Add this by hand:\n\n{snippet(name, root(), asked_limits(options))}")
+        elif host and plan:
+            for key in plan:
+                fault = start_fault(Config(host).servers()[key])
+                say(f'  "{key}" is there, but {fault}' if fault else f'  "{key}" starts.', "red" * bool(fault))
+                failed |= bool(fault)
+            folders.update(plan.values())
+            places.append(f"  {host.title}: {host.instructions}")
     if folders and not options.dry_run:
         say()
         for folder in sorted(folders):
             prepare_folder(folder, options)
-        say(f"\nAdd this line to each host's standing instructions:\n  {STANDING_INSTRUCTION}")
+        say("\n".join(["\nAdd this line to each host's standing instructions:", *places]))
+        say(f"\n  {STANDING_INSTRUCTION}", "cyan")
     if not options.dry_run:
         say("\nQuit and restart the host, also from the tray or menu bar. Then `doctor` checks the result.", "bold")
     return int(failed)
@@ -6085,6 +6262,9 @@ def check_hosts(_: App) -> Iterator[tuple[str, str]]:
             yield "warn", f"{host.title}: no memnook entry in {config_path(host)}. {cure}"
         for key, entry in entries.items():
             connected, fault = True, start_fault(entry)
+            if str(entry.get("enabled")).lower() == "false" or entry.get("disabled") is True:
+                yield "warn", f'{host.title}, "{key}": switched off. Remove its `enabled` or `disabled` setting.'
+                continue
             yield (
                 "FAIL" if fault else "ok",
                 f'{host.title}, "{key}": ' + (f"{fault.rstrip('.')}. {cure}" if fault else "starts"),
@@ -6234,10 +6414,13 @@ def command_settings(options: Namespace) -> Settings:
     """Given no folder, a command uses the one in the hosts' configs."""
     env = flagged_env(options)
     if not options.root and not chosen_root(env) and options.command is not setup_command:
-        for entry in configured_entries():
+        for config, entry in ((config, entry) for config in readable_configs() for entry in config.own().values()):
             theirs = {name: value for name, value in entry_env(entry).items() if not name.endswith("_READ_ONLY")}
-            settings = read_settings({**theirs, **{name: value for name, value in env.items() if value}})
-            complain(f"Using {settings.root}, from the hosts' configs. --root picks another folder.")
+            try:
+                settings = read_settings({**theirs, **{name: value for name, value in env.items() if value}})
+            except Refusal as refusal:
+                raise Refusal(f"With {config.host.title}'s config, {config.path}: {refusal}") from None
+            complain(f"Using {settings.root}, from {config.host.title}'s config. --root picks another folder.")
             return settings
     return read_settings(env, options.root)
 
