@@ -234,9 +234,9 @@ sys.exit(0)
 """
 
 
-def test_long_runs_of_markup_do_not_hang_the_parser(full):
+def test_long_runs_of_markup_do_not_hang_the_parser(home, root, full):
     """A pattern that backtracks needs many minutes for one of these texts."""
     units = sorted(set(MARKUP)) if full else ["`", "~", "[", "#", " ", "-", ">", '"', "\n"]
     command = launcher(f"UNITS, SIZE = {units!a}, 300_000{PARSE_RUNS}")
-    done = subprocess.run(command, capture_output=True, timeout=900 if full else 60)
+    done = subprocess.run(command, env=host_env(home, root), capture_output=True, timeout=900 if full else 60)
     assert (done.returncode, done.stdout.count(b"\n")) == (0, 4 * len(units)), done.stderr
