@@ -202,7 +202,8 @@ FENCE = r"(?m)^[ \t>]*(?:[-*] )?(`{3,}(?!.*`)|~{3,})(.*)"
 HEADING = r"(?m)\n {0,3}(?:(#{1,6})[ \t](.*)|(=+|--+)[ \t]*$)"
 CODE_SPAN = r"(?<!`)(`{1,3})(?!`).{1,1000}?(?<!`)\1(?!`)"
 INDENTED_CODE = (  # after a paragraph that is no list item, or it would be that item's next paragraph
-    r"(?m)^((?![-*+] |\d+[.)] )\S.*\n\n{1,9})((?: {4}|\t)(?![ \t]{0,40}(?:[-*+]|\d+[.)]) ).*(?:\n{1,9}(?: {4}|\t).*){0,500})"
+    r"(?m)^((?![-*+] |\d+[.)] )\S.*\n\n{1,9})"
+    r"((?: {4}|\t)(?![ \t]{0,40}(?:[-*+]|\d+[.)]) ).*(?:\n{1,9}(?: {4}|\t).*){0,500})"
 )
 INLINE_TAG = r"#(?<![^\s，。、；：]#)([^\s!-,.:-@\[-^`{-~，。、；：！？（）【】《》“”]{1,100})"
 LINK = (
@@ -5794,7 +5795,7 @@ def new_entry(host: Host, root: str, limits: Sequence[str], present: Mapping[str
     return entry
 
 
-def snippet(name: str, root: str, limits: Sequence[str]) -> str:
+def snippet(name: str, root: str, limits: Sequence[str] = ()) -> str:
     """An entry to paste into a host's config."""
     host = HOSTS.get(name) or Host(name, (), "", typed=name == "zcode")
     entry = new_entry(host, root, limits, {})
@@ -6414,7 +6415,7 @@ def command_settings(options: Namespace) -> Settings:
     """Given no folder, a command uses the one in the hosts' configs."""
     env = flagged_env(options)
     if not options.root and not chosen_root(env) and options.command is not setup_command:
-        for config, entry in ((config, entry) for config in readable_configs() for entry in config.own().values()):
+        for config, entry in ((c, e) for c in readable_configs() for e in c.own().values()):
             theirs = {name: value for name, value in entry_env(entry).items() if not name.endswith("_READ_ONLY")}
             try:
                 settings = read_settings({**theirs, **{name: value for name, value in env.items() if value}})
