@@ -15,12 +15,16 @@ used, and patterns are kept as strings until then.
 
 from __future__ import annotations
 
+import sys
+
+if sys.hexversion < 0x03090000:
+    sys.exit(f"memnook needs Python 3.9 or newer, and {sys.executable} is {sys.version.split()[0]}. See python.org.")
+
 import json
 import math
 import os
 import re
 import stat
-import sys
 import threading
 import time
 import unicodedata
@@ -134,19 +138,22 @@ def system_cache(env: Mapping[str, str]) -> str:
 
 
 def read_settings(env: Mapping[str, str], root: str = "") -> Settings:
+    def variable(name: str) -> str:
+        return f"MEMNOOK_{name}" if unquoted(env.get(f"MEMNOOK_{name}", "")) else f"MEMDRIVE_{name}"
+
     def text(name: str) -> str:
-        return unquoted(env.get(f"MEMNOOK_{name}", "")) or unquoted(env.get(f"MEMDRIVE_{name}", ""))
+        return unquoted(env.get(variable(name), ""))
 
     def number(name: str, default: int, least: int, most: int) -> int:
         try:
             return min(most, max(least, int(text(name).replace(",", "") or default)))
         except ValueError:
-            raise Refusal(f'MEMNOOK_{name} is "{text(name)}". Give a whole number, such as {default}.') from None
+            raise Refusal(f'{variable(name)} is "{text(name)}". Give a whole number, such as {default}.') from None
 
     def choice(name: str, default: str, choices: Iterable[str]) -> str:
         value = text(name).lower() or default
         if value not in choices:
-            raise Refusal(f'MEMNOOK_{name} is "{text(name)}". Use one of: {", ".join(choices)}.')
+            raise Refusal(f'{variable(name)} is "{text(name)}". Use one of: {", ".join(choices)}.')
         return value
 
     return Settings(
@@ -155,7 +162,7 @@ def read_settings(env: Mapping[str, str], root: str = "") -> Settings:
         max_side=number("IMAGE_MAX_SIDE", 8_000, 1, 65_535),
         search_bytes=number("SEARCH_MAX_BYTES", 80_000, 1_000, 50_000_000),
         index_bytes=number("INDEX_MAX_BYTES", 1_000_000, 1, MAX_TEXT_BYTES),
-        cache_dir=folder_setting(text("CACHE_DIR"), "MEMNOOK_CACHE_DIR") if text("CACHE_DIR") else system_cache(env),
+        cache_dir=folder_setting(text("CACHE_DIR"), variable("CACHE_DIR")) if text("CACHE_DIR") else system_cache(env),
         downloads=choice("DOWNLOADS", "public", ("off", "public", "any")),
         token=unquoted(env.get(TOKEN_VARIABLE, "")),
         tools=choice("TOOLS", "all", ("all", "files", "memory")),
@@ -198,7 +205,7 @@ def local_time(seconds: float | None = None, form: str = "%Y-%m-%d") -> str:
 
 MARKDOWN_TYPES = {"md", "markdown", "mdx", "mdown"}
 IMAGE_TYPES = {"png", "jpg", "jpeg", "jfif", "gif", "webp", "bmp", "svg", "tif", "tiff", "heic", "heif", "avif"}
-FENCE = r"(?m)^[ \t>]*(?:[-*] )?(`{3,}(?!.*`)|~{3,})(.*)"
+FENCE = r"(?m)^[ \t>]*(?:[-*] )?(`{3,}(?=[^`\n]*$)|~{3,})(.*)"
 HEADING = r"(?m)\n {0,3}(?:(#{1,6})[ \t](.*)|(=+|--+)[ \t]*$)"
 CODE_SPAN = r"(?<!`)(`{1,3})(?!`).{1,1000}?(?<!`)\1(?!`)"
 INDENTED_CODE = (  # after a paragraph that is no list item, or it would be that item's next paragraph
@@ -434,6 +441,11 @@ BOMS = (
     (b"\x84\x31\x95\x33", "gb18030"),
 )
 ENCODING_NAMES = {"gb18030": "GB18030", "cp1252": "Windows-1252"}
+WESTERN_PAIR = (
+    "(?<![a-z])[À-Þ][A-Za-z]|[€‚„…‘’“”•–—™ŠŒŽšœž\xa0-¿×ß-ÿ][\0-\x7f]"  # one accent or sign among ASCII
+    "|(?<=[A-Za-z])[ß-ÿ][ß-ÿ»”’…–—\xa0]|[ß-ÿÞÇÉÄÖÜ][ß-ÿ](?=[a-z])|(?<=[A-Z])(?:Ç[ÃÕ]|ÉÉ|ÄÄ|ÖÖ)"  # two in a word
+    "|[«‚„‘’“”…–—\xa0][«»“”‘’…–—\xa0À-ÿ]|[¿¡][À-Ý](?=[a-z])|££|€€|§§|··"  # punctuation
+)
 CONTROL_BYTES = bytes([*range(9), *range(14, 27), *range(28, 32)])
 UNPRINTABLE = "[\0-\x1f\x7f-\x9f\u2028\u2029\\\\\ud800-\udfff]"
 TEMPORARY = r"\.memnook-[0-9a-f]{12}\.tmp"
@@ -450,25 +462,11 @@ def unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
-def reads_as_chinese(text: str) -> bool:
-    """Western text is often valid GB18030 too, but it comes out as rare characters inside Latin words."""
-    verdict = 0
-    for run in islice(re.finditer(r"[^\0-\x7f]{1,20}", text), 2000):
-        codes = [char.encode("gb18030") for char in run[0]]
-        common = any(code[1] > 0xA0 and (0xB0 <= code[0] <= 0xD7 or code[0] in (0xA1, 0xA3)) for code in codes)
-        beside = text[max(run.start() - 1, 0) : run.start()] + text[run.end() : run.end() + 1]
-        letters = re.sub("[^A-Za-z]", "", beside)
-        if len(codes) > 1:
-            verdict += len(codes) if common or not letters else -len(codes)
-        elif not letters:
-            verdict += 1 if common else -1
-        else:
-            verdict += (
-                1
-                if common and len(letters) == 1 and run[0].encode("gb18030")[0] > 0xC9 and not letters.isupper()
-                else -1
-            )
-    return verdict > 0
+def reads_as_chinese(data: bytes) -> bool:
+    """Western text is often valid GB18030 too, but then its "characters" are pairs that Western writing explains."""
+    pairs = re.finditer(f"(?s)(?=[^\0-\x7f])(?:({WESTERN_PAIR})|..)", data.decode("cp1252", "replace"))
+    explained = [bool(pair[1]) for pair in islice(pairs, 2000)]
+    return explained.count(False) >= max(explained.count(True), 1)
 
 
 def guess_encoding(data: bytes) -> str:
@@ -492,9 +490,8 @@ def guess_encoding(data: bytes) -> str:
         return "utf-8"  # with a few damaged bytes
     for cut in range(4):  # the last character may be cut short
         with suppress(UnicodeDecodeError):
-            if reads_as_chinese(data[: len(data) - cut].decode("gb18030")):
-                return "gb18030"
-            break
+            data[: len(data) - cut].decode("gb18030")
+            return "gb18030" if reads_as_chinese(data) else "cp1252"
     return "cp1252"
 
 
@@ -511,9 +508,8 @@ class Document:
             self.raw = body.decode(self.encoding)
         except UnicodeDecodeError:
             self.damaged = True
-            self.raw = body.decode(
-                self.encoding, "replace" if "-le" in self.encoding or "-be" in self.encoding else "surrogateescape"
-            )
+            wide = self.encoding.endswith(("-le", "-be"))
+            self.raw = body.decode(self.encoding, "replace" if wide else "surrogateescape")
         self.text = unix_lines(re.sub("[\udc80-\udcff]", "\ufffd", self.raw) if self.damaged else self.raw)
 
     def remarks(self) -> list[str]:
@@ -588,9 +584,8 @@ def spelling_on_disk(folder: str, name: str) -> str:
         with suppress(OSError):
             names, key = os.listdir(folder), loose(name)
             if name not in names:
-                return min(
-                    (n for n in names if loose(n) == key or (exists and base_name(n) == key.casefold())), default=name
-                )
+                alike = (n for n in names if loose(n) == key or (exists and base_name(n) == key.casefold()))
+                return min(alike, default=name)
     return name
 
 
@@ -858,6 +853,14 @@ def within(path: str, folder: str) -> str | None:
     return path[len(top) :].replace(os.sep, "/")
 
 
+def resolved(path: str) -> str:
+    """The path with no link left in it. At a loop of links, realpath gives up and leaves the rest as it is."""
+    real = os.path.realpath(path)
+    if real != path and os.path.realpath(real) != real:
+        raise Refusal(f"{shown(os.path.basename(path))} is reached through a loop of links. Mend or remove them.")
+    return real
+
+
 def is_gated(name: str) -> bool:
     folded = unicodedata.normalize("NFKC", name).casefold()
     return bool(re.match(GATED, folded)) or not INSTRUCTION_FILES.isdisjoint(folded.split("/"))
@@ -946,9 +949,8 @@ class Library:
     def root(self) -> str:
         """With links resolved. The folder may be made, moved or pointed elsewhere while we run."""
         with suppress(OSError):
-            if stat.S_ISDIR((status := os.lstat(self.last_root)).st_mode) and os.path.samestat(
-                status, os.stat(self.given_root)
-            ):
+            status = os.lstat(self.last_root)
+            if stat.S_ISDIR(status.st_mode) and os.path.samestat(status, os.stat(self.given_root)):
                 return self.last_root
         root = os.path.realpath(self.given_root)
         if os.path.isdir(root):
@@ -970,7 +972,7 @@ class Library:
                 raise outside
             text = below[0]
         parts = self.spell(root, text, outside)
-        path = os.path.realpath(os.sep.join([root.rstrip(os.sep), *parts]) if parts else root)
+        path = resolved(os.sep.join([root.rstrip(os.sep), *parts]) if parts else root)
         real = within(path, root)
         if real is None:
             raise outside
@@ -1003,9 +1005,8 @@ class Library:
         names: dict[str, list[str]] = defaultdict(list)
         for name in islice(self.names(), 20_000):
             names[base_name(name).removesuffix(".md")].append(shown(name))
-        near = [
-            n for key in get_close_matches(base_name(place.name).removesuffix(".md"), names) for n in sorted(names[key])
-        ]
+        keys = get_close_matches(base_name(place.name).removesuffix(".md"), names)
+        near = [name for key in keys for name in sorted(names[key])]
         advice = f"Nearest: {some(near)}." if near else "Find it with search_files or list_directory."
         return Refusal(f"{place or 'The notes folder'} does not exist. {advice}")
 
@@ -1105,10 +1106,10 @@ class Library:
                 names.update(prefix + entry.name for entry in files if entry.inode() == status.st_ino)
         for _ in range(3):  # a link may lie in a folder that is itself linked to
             names |= {
-                link + name[len(target) :]
+                f"{link}/{name[len(target) :].lstrip('/')}".rstrip("/")
                 for link, target in pointers
                 for name in names
-                if target and f"{name}/".casefold().startswith(f"{target}/".casefold())
+                if target is not None and (not target or f"{name}/".casefold().startswith(f"{target}/".casefold()))
             }
         if any(map(is_gated, names)):
             raise Refusal(
@@ -1210,7 +1211,7 @@ class Library:
     def history_folder(self, place: Place) -> str:
         root = self.root
         folder = os.path.join(root, *HISTORY.split("/"), *loose(within(place.path, root) or "").split("/"))
-        if within(os.path.realpath(folder), root) is None:
+        if within(resolved(folder), root) is None:
             raise Refusal(f"{HISTORY} leads out of the notes folder, so no version can be kept. Remove that link.")
         return folder
 
@@ -2530,7 +2531,7 @@ FUNCTION_WORDS = set(
     doing during each for from had has have having he her here hers him his how i if in into is it its just ll m many me
     might more most much must my no nor not of on or other our out over re s shall she should so some such t than that
     the their them then there these they this those through to too under until up us ve very was we were what when where
-    which while who whom whose why will with would you your""".split()  # noqa: SIM905
+    which while who whom whose why will with would you your""".split()
 )
 BIGRAM, GRAM, FUNCTION_WORD, LABEL, RESPELLED = 0.6, 0.25, 0.4, 0.25, 0.7  # weights in a query; all else weighs 1
 K1, B = 1.2, 0.75
@@ -3660,6 +3661,19 @@ class Fact(NamedTuple):
     def __str__(self) -> str:
         return f"[{self.id}] {masked(one_line(self.text))}"
 
+    @property
+    def mark(self) -> str:
+        """What a correction keeps of its target, to tell later whether that has been edited."""
+        return digest(self.source.rstrip())
+
+
+class Change(NamedTuple):
+    """What was done to MEMORY.md, as the ledger has it."""
+
+    added: str
+    retired: str
+    backup: str
+
 
 class Proposal(NamedTuple):
     id: str
@@ -3974,7 +3988,7 @@ class Memory:
             if not clean.get("replaces"):
                 raise Refusal('Kind "forget" needs `replaces`: the id or some words of the fact to retire.')
         elif not clean.get("text"):
-            raise Refusal("`text` is empty. Give the fact as one sentence.")
+            raise Refusal("`text` is required, and can't be empty. Give the fact as one sentence.")
         return clean
 
     def known(self, text: str) -> Fact | None:
@@ -4002,10 +4016,10 @@ class Memory:
             raise Refusal('`kind` is a short word, such as "preference" or "decision".')
         if fields["replaces"]:
             target = find_target(self.facts(), fields["replaces"])
-            fields.update(replaces=str(target), target=digest(target.source))
+            fields.update(replaces=str(target), target=target.mark)
         with locked(self.library.root):
             fact, forgets = self.known(fields["text"]), fields["kind"].lower() == "forget"
-            if fact and not forgets and fields.get("target") in (None, digest(fact.source)):
+            if fact and not forgets and fields.get("target") in (None, fact.mark):
                 return f"Already remembered as [{fact.id}] at {MEMORY_FILE}:{fact.line}; nothing was queued.", False
             for other in self.inbox()[0]:
                 alike = other.forgets == forgets and (forgets or gist(other.text) == gist(fields["text"]))
@@ -4053,8 +4067,10 @@ class Memory:
 
         return self.change(reason, edit)
 
-    def record(self, title: str, fields: Mapping[str, str]) -> list[str]:
+    def record(self, title: str, change: Change, origin: Mapping[str, str]) -> list[str]:
         """Add a ledger entry for a change that has been made. A ledger that is not text is named, and left alone."""
+        grounds = {name: origin.get(name, "") for name in ("source", "evidence")}
+        fields = {"added": change.added, "retired": change.retired, **grounds, "backup": change.backup}
         lines = "".join(field_line(name, masked(one_line(value))) for name, value in fields.items())
         try:
             self.append(LEDGER_FILE, "# Ledger\n", f"## {local_time(form='%Y-%m-%d %H:%M')} · {title}\n\n{lines}")
@@ -4075,12 +4091,10 @@ class Memory:
             fact = self.known(fields["text"])
             if fact and target in (None, fact):
                 return [f"Already remembered as [{fact.id}] at {MEMORY_FILE}:{fact.line}; nothing was written."]
-            saved = self.change_facts("mcp-write", key, "" if fact else fields["text"], target, confined=True)
-            entry = {"added": "" if fact else fields["text"], "retired": target.source if target else ""}
-            remarks = self.record(
-                f"memory_write [{key}]",
-                {**entry, "source": fields["source"], "evidence": fields["evidence"], "backup": saved.version},
-            )
+            text = "" if fact else fields["text"]
+            saved = self.change_facts("mcp-write", key, text, target, confined=True)
+            change = Change(text, target.source if target else "", saved.version)
+            remarks = self.record(f"memory_write [{key}]", change, fields)
         done = f"Remembered as [{fact.id if fact else key}]." + f" Retired {target}" * bool(target)
         return [done, f"Backup: {BACKUPS}/{saved.version}/", *remarks, *saved.remarks, *size_warning(saved.new)]
 
@@ -4090,43 +4104,39 @@ class Memory:
         if not replaces:
             return None
         with suppress(Refusal, StopIteration):
-            return next(fact for fact in facts if digest(fact.source) == mark) if mark else find_target(facts, replaces)
+            return next(fact for fact in facts if fact.mark == mark) if mark else find_target(facts, replaces)
         raise Stale(
             f"Proposal {proposal.id} is stale: the fact that it replaces has been edited or removed since. "
             "Reject it, or add it as a new fact in review."
         )
 
+    def earlier_attempt(self, proposal: Proposal) -> Change | None:
+        """What an acceptance that was cut short has already done to MEMORY.md."""
+        place, facts = self.library.locate(MEMORY_FILE), self.facts()
+        backup = next((key for key in self.library.versions(place) if key.endswith(f"review-{proposal.id}")), "")
+        added = next((fact.text for fact in facts if fact.id == proposal.id), "")
+        before = parse_facts(text_of(self.library.read_version(place, backup))) if backup else []
+        target = self.target(proposal, before) if backup else None
+        only_retired = target and all(fact.mark != target.mark for fact in facts)
+        if added or (only_retired and (proposal.forgets or self.known(proposal.text))):
+            return Change(added, target.source if target else "", backup)
+        return None
+
     def accept(self, proposal: Proposal) -> list[str]:
         """Memory, then ledger; the caller marks the inbox. A step that is done is skipped, so a rerun mends a crash."""
-        fields, facts, reason = self.checked(proposal.fields), self.facts(), f"review-{proposal.id}"
-        place, remarks = self.library.locate(MEMORY_FILE), []
-        backup = next((version for version in self.library.versions(place) if version.endswith(reason)), "")
-        before = parse_facts(Document(MEMORY_FILE, self.library.read_version(place, backup)).text) if backup else facts
-        text = next((fact.text for fact in facts if fact.id == proposal.id), "")
-        target = self.target(proposal, before) if backup or not text else None
-        if not text and not (
-            backup
-            and target
-            and all(fact.source != target.source for fact in facts)
-            and (proposal.forgets or self.known(fields["text"]))
-        ):
-            target = self.target(proposal, facts)
-            twin = self.known(fields.get("text", ""))
+        fields, title, remarks = self.checked(proposal.fields), f"accepted [{proposal.id}]", []
+        if not (change := self.earlier_attempt(proposal)):
+            target, twin = self.target(proposal, self.facts()), self.known(fields.get("text", ""))
             text = "" if proposal.forgets or (twin and twin != target) else fields["text"]
             if not text and not target:
-                return []
-            saved = self.change_facts(reason, proposal.id, text, target)
-            backup, remarks = saved.version, [*saved.remarks, *size_warning(saved.new)]
-        title = f"accepted [{proposal.id}]"
+                return ["The memory had it already."]
+            saved = self.change_facts(f"review-{proposal.id}", proposal.id, text, target)
+            change = Change(text, target.source if target else "", saved.version)
+            remarks = [*saved.remarks, *size_warning(saved.new)]
         with suppress(Refusal):
             if f" {title}\n" in self.text(LEDGER_FILE):
                 return remarks
-        entry = {
-            "added": text,
-            "retired": target.source if target else "",
-            **{k: fields.get(k, "") for k in ("source", "evidence")},
-        }
-        return remarks + self.record(title, {**entry, "backup": backup})
+        return remarks + self.record(title, change, fields)
 
     def decide(self, seen: Proposal, verdict: str, changes: Mapping[str, str] | None = None) -> list[str]:
         """Carry out "accept" or "reject" on a proposal, if it still is what the person saw."""
@@ -4154,9 +4164,8 @@ class Memory:
 
         with locked(self.library.root):
             current(self.text(INBOX_FILE))
-            remarks = (
-                self.accept(seen._replace(fields={**seen.fields, **(changes or {})})) if verdict == "accept" else []
-            )
+            amended = seen._replace(fields={**seen.fields, **(changes or {})})
+            remarks = self.accept(amended) if verdict == "accept" else []
             self.library.update(self.library.locate(INBOX_FILE), mark)
         return [f"{verdict.capitalize()}ed proposal {seen.id}.", *remarks]
 
@@ -4187,7 +4196,7 @@ class Memory:
             if saved.old != data:
                 old, new = (text_of(state or b"").split("\n") for state in (saved.old, data))
                 retired = " | ".join(filterfalse(set(new).__contains__, old))
-                self.record(f"restored {version or 'the latest backup'}", {"retired": retired, "backup": saved.version})
+                self.record(f"restored {version or 'the latest backup'}", Change("", retired, saved.version), {})
         return saved
 
     def ledger(self) -> list[list[str]]:
@@ -4401,8 +4410,9 @@ class Tool(NamedTuple):
         bound = {}
         for name, argument in self.arguments.items():
             value = given.get(name)
-            absent = value is None or (value == "" and not argument.rules.get("may_be_empty"))
-            if absent and argument.required:
+            may_be_empty = argument.rules.get("may_be_empty")  # then the tool itself judges whether it is needed
+            absent = value is None or (value == "" and not may_be_empty)
+            if absent and argument.required and not may_be_empty:
                 raise Refusal(f"`{name}` is required. {usage}")
             try:
                 bound[name] = argument.default if absent else argument.coerce(value)
@@ -5317,7 +5327,8 @@ class Server:
         except Cancelled:
             return None
         finally:
-            self.jobs.pop(key, None)
+            if self.jobs.get(key) is job:  # a client may have used the id again
+                self.jobs.pop(key, None)
 
     def result(self, method: str, params: dict[str, Any], job: Job) -> dict[str, object]:
         meta = member(params, "_meta")
@@ -5935,10 +5946,10 @@ def read_key() -> str:
 
 
 def choose(keys: Mapping[str, str]) -> str:
-    say("  ".join(f"[{key}] {what}" for key, what in keys.items()), "cyan", end=" ")
+    say("  ".join(f"[{key}] {what}" for key, what in keys.items()), "cyan", end=" › ")
     while (key := read_key().lower()) not in keys:
         pass
-    say(keys[key])
+    say(keys[key], "bold")
     return key
 
 
@@ -5992,24 +6003,38 @@ def restore_command(app: App, options: Namespace) -> int:
     return 0
 
 
-def show_proposal(app: App, proposal: Proposal, title: str) -> bool:
-    """Print a proposal beside the facts that it replaces or resembles. Returns whether it is stale."""
+def say_labelled(label: str, text: str, colour: str) -> None:
+    """A label and its text, which in a terminal wraps under itself. A Han character takes two columns."""
+    width = (os.get_terminal_size().columns or 80) - 13 if sys.stdout.isatty() else math.inf
+    lines, used = [""], 0
+    for word in re.findall(f"[{CJK}][，。、；：！？）]* ?|[^ {CJK}]+ ?", masked(text)):
+        size = sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in word)
+        if used and used + size > width:
+            lines, used = [*lines, ""], 0
+        lines[-1], used = lines[-1] + word, used + size
+    say(f"  {label:<10}", "dim", end="")
+    say(("\n" + " " * 12).join(map(str.rstrip, lines)), colour)
+
+
+def show_proposal(app: App, proposal: Proposal, title: str) -> tuple[bool, list[Fact]]:
+    """Print a proposal beside the facts that it replaces or resembles. Returns whether it is stale, and the latter."""
     fields, target, stale = proposal.fields, None, False
     say("\n" + " · ".join(filter(None, [title + proposal.id, fields.get("kind"), fields["time"]])), "bold")
+    if proposal.text:
+        say_labelled("reason" if proposal.forgets else "new", proposal.text, "green")
     try:
         if target := app.memory.target(proposal, app.memory.facts()):
-            say(f"  - {target}", "red")
+            say_labelled("forgets" if proposal.forgets else "replaces", str(target), "red")
     except Stale:
         stale = True
-        say(f"  ! stale: the fact it replaces was edited or removed since: {masked(fields['replaces'])}", "yellow")
-    say(f"  {'(reason)' if proposal.forgets else '+'} {masked(proposal.text)}", "green")
-    for fact in app.memory.similar(proposal.text):
-        if fact != target:
-            say(f"  ~ {fact}", "yellow")
+        say_labelled("stale", f"What it replaces has been edited or removed since: {fields['replaces']}", "yellow")
+    similar = [fact for fact in app.memory.similar(proposal.text) if fact != target and not proposal.forgets]
+    for number, fact in enumerate(similar, 1):
+        say_labelled(f"similar {number}", str(fact), "yellow")
     for name in ("source", "evidence"):
         if fields.get(name):
-            say(f"  {name}: {masked(fields[name])}", "dim")
-    return stale
+            say_labelled(name, fields[name], "")
+    return stale, similar if not target else []
 
 
 def reworded(text: str) -> str:
@@ -6027,11 +6052,15 @@ def reworded(text: str) -> str:
 
 def review_one(app: App, proposal: Proposal, title: str) -> bool:
     """Ask until there is a decision. Returns whether to go on."""
-    stale = show_proposal(app, proposal, title)
+    stale, similar = show_proposal(app, proposal, title)
+    rivals = {str(number): fact for number, fact in enumerate(similar, 1)}
     keys = {} if stale and proposal.forgets else {"a": "add as new" if stale else "accept"}
+    keys.update({number: f"replace {number}" for number in rivals})
     keys.update({} if proposal.forgets else {"e": "edit"}, r="reject", s="skip", q="quit")
     while (key := choose(keys)) not in "sq":
         changes = {"replaces": ""} if stale else {}
+        if key in rivals:
+            changes.update(replaces=str(rivals[key]), target=rivals[key].mark)
         if key == "e" and not changes.setdefault("text", reworded(masked(proposal.text))):
             continue
         try:
@@ -6039,6 +6068,9 @@ def review_one(app: App, proposal: Proposal, title: str) -> bool:
             break
         except Refusal as refusal:
             say(str(refusal), "red")
+            if isinstance(refusal, Overtaken):
+                now = next((other for other in app.memory.inbox()[0] if other.id == proposal.id), None)
+                return not now or review_one(app, now, title)
     return key != "q"
 
 
@@ -6063,7 +6095,7 @@ def review_command(app: App, options: Namespace) -> int:
                 show_proposal(app, proposal, "")
             elif not review_one(app, proposal, f"{number} of {len(pending)} · "):
                 break
-        say(f"\n{counted(len(app.memory.inbox()[0]), 'proposal')} pending.")
+        say(f"\n{counted(len(app.memory.inbox()[0]), 'proposal')} pending in {app.settings.root}")
     return int(failed)
 
 
@@ -6395,10 +6427,11 @@ def parse_arguments(arguments: Sequence[str]) -> Namespace:
     options.command, least, most, own = COMMANDS.get(name) or (selftest_command if options.selftest else None, 0, 0, ())
     if not least <= len(options.words) <= most:
         parser.error(f"{name} was given too {'few' if len(options.words) < least else 'many'} words; see --help")
-    for stray in {option for *_, theirs in COMMANDS.values() for option in theirs if getattr(options, option)} - set(
-        own
-    ):
+    given = {option for *_, theirs in COMMANDS.values() for option in theirs if getattr(options, option)}
+    for stray in given.difference(own):
         parser.error(f"--{stray.replace('_', '-')} does not go with {name or 'serving'}; see --help")
+    if (options.limit is not None and options.limit < 1) or (options.offset or 0) < 0:
+        parser.error("--limit is 1 or more, and --offset 0 or more")
     return options
 
 
@@ -6473,6 +6506,9 @@ def serve(env: Mapping[str, str], root: str) -> int:
         settings, misconfigured = read_settings({}), str(refusal)
         log(misconfigured)
     app = App(settings)
+    if sys.platform != "win32":  # a host may hand over pipes that don't wait
+        for stream in (sys.stdin, sys.stdout):
+            os.set_blocking(stream.fileno(), True)
     with suppress(KeyboardInterrupt):
         Server(app, sys.stdout.fileno(), misconfigured).serve(sys.stdin.buffer)
     try:

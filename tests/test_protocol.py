@@ -155,11 +155,10 @@ def test_each_malformed_line_gets_its_error_and_the_next_request_is_answered(cli
 
 
 @both_eras
-def test_an_error_with_no_readable_id_has_no_id(start, version):
-    """MCP, unlike plain JSON-RPC, does not allow a null id."""
+def test_an_error_with_no_readable_id_has_a_null_id_as_json_rpc_asks(start, version):
     client = start(version=version)
     client.send(b"{not json")
-    assert client.receive().keys() == {"jsonrpc", "error"}
+    assert client.receive()["id"] is None
 
 
 def test_ids_come_back_as_they_were_sent(exchange):

@@ -80,6 +80,24 @@ def test_a_proposal_stands_beside_what_it_replaces_or_resembles(review, client, 
 
 
 @posix_only
+def test_a_number_accepts_it_in_place_of_that_similar_fact(review, client, root):
+    write(root, {"MEMORY.md": MEMORY})
+    propose(client, "对花生和虾过敏")
+    with review() as terminal:
+        assert re.search("similar 1 .*对花生过敏", answer(terminal, "1")) and terminal.finish() == 0
+    assert "对花生和虾过敏" in read(root) and "对花生过敏" not in read(root) and "对花生过敏" in read(root, LEDGER)
+
+
+@posix_only
+def test_long_text_wraps_within_the_terminal(home, root, client):
+    propose(client, "周五带猫去医院，" * 8 + "and then home " * 8)
+    with Terminal([*launcher(), "review"], host_env(home, root), columns=50) as terminal:
+        rows = re.findall(r"(?m)^  (?:new| {3}) {7}(.*)", answer(terminal, "q"))
+    assert "".join(rows).replace(" ", "") == "周五带猫去医院，" * 8 + "andthenhome" * 8
+    assert max(12 + len(row.encode("gbk")) for row in rows) <= 50
+
+
+@posix_only
 def test_an_edit_is_accepted_in_place_of_the_proposal_under_the_same_rules(review, root, keys):
     with review() as terminal:
         for text in ("", "The password is " + "tiger42", "Likes 李子 jam"):
