@@ -45,7 +45,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
     from datetime import datetime
     from socket import socket
-    from typing import BinaryIO
+    from typing import BinaryIO, TypeVar
+
+    T = TypeVar("T")
 
 # ==== base ============================================================================================================
 # Limits, settings, and the error that a user may see.
@@ -239,6 +241,10 @@ def file_type(name: str) -> str:
 def is_note(name: str) -> bool:
     """Whether a file's text is read as Markdown, rather than as code or data."""
     return file_type(name) in MARKDOWN_TYPES or file_type(name) in ("txt", "")
+
+
+def is_bitmap(name: str) -> bool:
+    return file_type(name) in IMAGE_TYPES and file_type(name) != "svg"
 
 
 def plain(text: str) -> str:
@@ -442,7 +448,7 @@ BOMS = (
 )
 ENCODING_NAMES = {"gb18030": "GB18030", "cp1252": "Windows-1252"}
 WESTERN_PAIR = (
-    "(?<![a-z])[À-Þ][A-Za-z]|[€‚„…‘’“”•–—™ŠŒŽšœž\xa0-¿×ß-ÿ][\0-\x7f]"  # one accent or sign among ASCII
+    "(?<![a-z])[À-Þ][A-Za-z]|[‚„…‘’“”–—ŠŒŽšœž\xa0¡«´µ·¿×ß-ÿ][\0-\x7f]|[€•™¢-¾][\0-`]"  # one among ASCII
     "|(?<=[A-Za-z])[ß-ÿ][ß-ÿ»”’…–—\xa0]|[ß-ÿÞÇÉÄÖÜ][ß-ÿ](?=[a-z])|(?<=[A-Z])(?:Ç[ÃÕ]|ÉÉ|ÄÄ|ÖÖ)"  # two in a word
     "|[«‚„‘’“”…–—\xa0][«»“”‘’…–—\xa0À-ÿ]|[¿¡][À-Ý](?=[a-z])|££|€€|§§|··"  # punctuation
 )
@@ -460,6 +466,12 @@ class Overtaken(Refusal):
 
 def unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def usual_line_end(text: str) -> str:
+    pairs = text.count("\r\n")
+    counts = {"": 0, "\n": text.count("\n") - pairs, "\r\n": pairs, "\r": text.count("\r") - pairs}
+    return max(counts, key=counts.__getitem__)
 
 
 def reads_as_chinese(data: bytes) -> bool:
@@ -528,10 +540,9 @@ class Document:
 
     def spliced(self, start: int, end: int, new: str, *, even_damaged: bool = False) -> Document:
         """This document with `new` for text[start:end], in its own encoding and line ends."""
-        pairs = self.raw.count("\r\n")
-        counts = {"\n": self.raw.count("\n") - pairs, "\r\n": pairs, "\r": self.raw.count("\r") - pairs}
-        stored = new.replace("\n", max(counts, key=counts.__getitem__))
-        before, after = self.raw[: self.raw_position(start)], self.raw[self.raw_position(end) :]
+        first, last = self.raw_position(start), self.raw_position(end)
+        before, after = self.raw[:first], self.raw[last:]
+        stored = new.replace("\n", usual_line_end(self.raw[first:last]) or usual_line_end(self.raw) or "\n")
         if before.endswith("\r") and (stored + after).startswith("\n"):
             before += "\n"  # or two line ends would read as one
         elif stored.endswith("\r") and after.startswith("\n"):
@@ -589,7 +600,7 @@ def spelling_on_disk(folder: str, name: str) -> str:
     return name
 
 
-def patiently(action: Callable[[], Any]) -> Any:
+def patiently(action: Callable[[], T]) -> T:
     """On Windows a virus scanner or sync client holds files for a moment."""
     for pause in (0.01, 0.03, 0.1, 0.2, 0.4, 0.8):
         try:
@@ -615,8 +626,8 @@ def read_bytes(path: str, most: int = MAX_TEXT_BYTES) -> bytes | None:
             raise Refusal(
                 f"{name} has {status.st_size:,} bytes, over the limit of {most >> 20} MB. Split or shrink it."
             )
-        with patiently(partial(open, path, "rb")) as file:
-            return bytes(file.read())
+        with patiently(lambda: open(path, "rb")) as file:
+            return file.read()
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -655,7 +666,7 @@ def profile_folder() -> str:
 def open_lock(folder: str) -> int:
     """The folder itself, or where that can't be locked, a file that every server names alike."""
     if sys.platform != "win32":
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             try_lock(descriptor)
             return descriptor
@@ -694,9 +705,16 @@ def flush_folder(folder: str) -> None:
 
 def is_present(path: str) -> bool:
     """Unlike os.path.exists, this takes no other failure for absence."""
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, NotADirectoryError):
         return bool(os.stat(path))
     return False
+
+
+def check_is_folder(path: str) -> None:
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise Refusal(
+            f"{shown(os.path.basename(path))} is a file, so nothing can be saved inside it. Move or avoid it."
+        )
 
 
 def make_folders(folder: str) -> None:
@@ -704,6 +722,7 @@ def make_folders(folder: str) -> None:
     while not is_present(folder) and folder != os.path.dirname(folder):
         missing.append(folder)
         folder = os.path.dirname(folder)
+    check_is_folder(folder)
     for path in reversed(missing):
         os.makedirs(path, exist_ok=True)
         flush_folder(os.path.dirname(path))
@@ -762,8 +781,7 @@ def publish(temporary: str, path: str, old: bytes | None) -> bytes | None:
         with suppress(OSError):  # where there are no hard links, or the name is taken, `swap` decides
             os.link(temporary, path)
             return None
-    late: bytes | None = patiently(swap)
-    return late
+    return patiently(swap)
 
 
 def check_writable(path: str) -> None:
@@ -1124,10 +1142,7 @@ class Library:
             raise Refusal("The path names a folder. Add a file name, such as notes/plan.md.")
         folder = self.root
         for part in place.name.split("/"):
-            if os.path.isfile(folder):
-                raise Refusal(
-                    f"{os.path.basename(folder)} is a file, so nothing can be saved inside it. Choose another path."
-                )
+            check_is_folder(folder)
             check_downloaded(folder, part)
             if sys.platform == "win32" or not os.path.lexists(folder + os.sep + part):
                 check_portable(part)
@@ -1284,7 +1299,7 @@ PASS_THROUGH_BYTES, PREVIEW_SIDE, LONGEST_SIDE, MOST_PARTS, PART_OVERLAP = 3_500
 PNG_KINDS = {0: (1, (1, 2, 4, 8, 16)), 2: (3, (8, 16)), 3: (1, (1, 2, 4, 8)), 4: (2, (8, 16)), 6: (4, (8, 16))}
 ADAM7 = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2))  # PNG §8.2
 PNG_CHUNK_SIZES = {b"pHYs": 9, b"gAMA": 4, b"cHRM": 32, b"sRGB": 1, b"acTL": 8, b"fcTL": 26}
-MOST_SCANS = 32
+MOST_IMAGES, LEAST_ROOM, PACKING_SECONDS, MOST_SCANS = 20, 6_000, 40, 32
 NEXT_BLOCK = b"\x80"  # stands in for a block's DC term among its AC terms, which are signed bytes
 
 
@@ -1412,9 +1427,8 @@ class Png:
         while order[-1] != b"IEND":
             end = at + 8 + big(data[at : at + 4])
             name = data[at + 4 : at + 8]
-            require(
-                end + 4 <= len(data) and name.isalpha() and zlib.crc32(data[at + 4 : end]) == big(data[end : end + 4])
-            )
+            require(end + 4 <= len(data) and name.isalpha())
+            require(zlib.crc32(data[at + 4 : end]) == big(data[end : end + 4]))
             self.parts[name] += data[at + 8 : end]
             self.odd |= is_odd_chunk(name, data[at + 8 : end])
             order += [name] * (name != order[-1])
@@ -1460,10 +1474,8 @@ class Png:
                 done = unfilter(above[n], [row[byte::step] for row in rows], filters)
                 above[n] = done[-1]
                 for y, row in zip(band, done):
-                    at = y * self.width
-                    planes[n][at + columns.start : at + self.width : columns.step] = unpack_bits(
-                        row, self.depth, len(columns)
-                    )
+                    span = slice(y * self.width + columns.start, (y + 1) * self.width, columns.step)
+                    planes[n][span] = unpack_bits(row, self.depth, len(columns))
         return Raster(self.width, self.height, self.colours([bytes(planes.pop(0)) for _ in wanted], key))
 
     def colours(self, planes: list[bytes], key: bytes) -> list[bytes]:
@@ -1487,9 +1499,8 @@ def flatten(image: Raster) -> Raster:
     if alpha.count(255) == len(alpha):
         return image._replace(planes=planes)
     step = len(alpha) // 5000 | 1
-    visible = [
-        (3 * r + 6 * g + b) / 10 for r, g, b, cover in zip(*(plane[::step] for plane in image.planes)) if cover > 127
-    ]
+    pixels = zip(*(plane[::step] for plane in image.planes))
+    visible = [(3 * r + 6 * g + b) / 10 for r, g, b, cover in pixels if cover > 127]
     pale = 2 * sum(value > 170 for value in visible) > len(visible) and len(visible) < 0.6 * len(alpha) / step
     ground = 48 if pale else 255
     blends = [bytes((value * a + ground * (255 - a) + 127) // 255 for value in range(256)) for a in range(256)]
@@ -1499,9 +1510,10 @@ def flatten(image: Raster) -> Raster:
         even = cover.count(cover[0]) == len(cover)
         for plane in flat if not even or cover[0] < 255 else ():
             part = plane[at : at + 128]
-            plane[at : at + 128] = (
-                part.translate(blends[cover[0]]) if even else map(getitem, map(blends.__getitem__, cover), part)
-            )
+            if even:
+                plane[at : at + 128] = part.translate(blends[cover[0]])
+            else:
+                plane[at : at + 128] = map(getitem, map(blends.__getitem__, cover), part)
     return image._replace(planes=list(map(bytes, flat)))
 
 
@@ -1697,12 +1709,23 @@ def scaled(image: Raster, scale: float) -> Raster:
     return resize(image, max(1, int(image.width * scale + 1e-6)), max(1, int(image.height * scale + 1e-6)))
 
 
+def png_parts(image: Raster, palette: Palette | None, side: int, overlap: int) -> list[Picture]:
+    """A picture as one PNG, or as several that overlap if it is taller than `side`."""
+    count = max(1, math.ceil((image.height - overlap) / (side - overlap)))
+    tops = [n * (image.height - overlap) // count for n in range(count + 1)]
+    parts = [strips(image, [(a, b + overlap)]) for a, b in zip(tops, tops[1:])] if count > 1 else [image]
+    labels = (
+        f"preview at {p.width}×{p.height}" + f", part {n} of {count}" * (count > 1) for n, p in enumerate(parts, 1)
+    )
+    return [Picture("png", encode_png(part, palette), label) for part, label in zip(parts, labels)]
+
+
 def png_previews(image: Raster, room: int, side: int, most_parts: int, job: Job) -> list[Picture]:
     """The largest rendering within `room` bytes. Sizes are estimated from a few strips before the whole is made."""
     side = min(side, PREVIEW_SIDE)
     overlap = min(PART_OVERLAP, side // 8)
     tallest = most_parts * (side - overlap) + overlap if image.height > 2.5 * image.width else side
-    scale = min(1, side / image.width, tallest / image.height)
+    scale = largest = min(1, side / image.width, tallest / image.height)
     sample = image if image.height < 400 else strips(image, ((y, y + 20) for y in range(70, image.height, 160)))
     share = sample.height / image.height
     small = scaled(sample, scale)
@@ -1711,24 +1734,19 @@ def png_previews(image: Raster, room: int, side: int, most_parts: int, job: Job)
         if (ratio := 0.98 * room * share / len(encode_png(small, palette))) > 0.99:
             break
         small = scaled(sample, scale := scale * ratio**0.55)
+    modest: list[Picture] = []  # a rendering that fits, but leaves much of the room unused
     while True:
         job.check()
-        whole = scaled(image, scale)
-        count = max(1, math.ceil((whole.height - overlap) / (side - overlap)))
-        tops = [n * (whole.height - overlap) // count for n in range(count + 1)]
-        parts = (
-            [strips(whole, [(top, bottom + overlap)]) for top, bottom in zip(tops, tops[1:])] if count > 1 else [whole]
-        )
-        files = [encode_png(part, palette) for part in parts]
-        if (size := sum(map(len, files))) <= room:
-            return [
-                Picture("png", data, f"preview at {part.width}×{part.height}" + f", part {n} of {count}" * (count > 1))
-                for n, (part, data) in enumerate(zip(parts, files), 1)
-            ]
-        if palette is None:
+        pictures = png_parts(scaled(image, scale), palette, side, overlap)
+        ratio = room / sum(len(picture.data) for picture in pictures)
+        if modest or (ratio >= 1 and (ratio < 1.2 or scale == largest)):
+            return pictures if ratio >= 1 else modest
+        if ratio >= 1:
+            modest, scale = pictures, min(largest, scale * (0.96 * ratio) ** 0.5)
+        elif palette is None:
             palette = Palette(image)
         else:
-            scale *= 0.98 * (room / size) ** 0.55
+            scale *= 0.98 * ratio**0.55
 
 
 def huffman_codes(table: bytes) -> Iterator[tuple[int, int, int]]:
@@ -1904,17 +1922,13 @@ class Jpeg:
         elif marker == 0xEE and body.startswith(b"Adobe"):
             self.colour_notes = jpeg_segment(marker, body[:12])
         elif 0xC0 <= marker <= 0xCF and marker != 0xC4:
-            raise Refusal(
-                "this kind of JPEG (12-bit, lossless or arithmetic) can't be shown; save it as an ordinary one"
-            )
+            raise Refusal("a 12-bit, lossless or arithmetic JPEG can't be shown; save it as an ordinary one")
         require(marker in (0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, 0xFE) or 0xE0 <= marker <= 0xEF)
         while body and marker == 0xDB:
             size = 1 + (body[0] >> 4)
             require(size <= 2 and body[0] & 15 < 4 and len(body) > 64 * size)
-            self.steps[body[0] & 15], body = (
-                [big(b) or 1 for b in chunks(body[1 : 1 + 64 * size], size)],
-                body[1 + 64 * size :],
-            )
+            self.steps[body[0] & 15] = [big(step) or 1 for step in chunks(body[1 : 1 + 64 * size], size)]
+            body = body[1 + 64 * size :]
         while body and marker == 0xC4:
             size = 17 + sum(body[1:17])
             require(not body[0] & 0xEC and len(body) >= size and size <= 273 and list(huffman_codes(body[1:size])))
@@ -1936,18 +1950,13 @@ class Jpeg:
     def read_scan(self, body: bytes, data: bytes) -> None:
         require(self.frame and 0 < body[0] <= 4 and len(body) == 4 + 2 * body[0] and len(self.scans) < MOST_SCANS)
         first, last, bits = body[-3:] if self.progressive else (0, 63, 0)
-        require(
-            not self.progressive or (first <= last < 64 and (body[0] == 1 if first else not last) and bits & 15 < 14)
-        )
+        if self.progressive:
+            require(first <= last < 64 and (body[0] == 1 if first else not last) and bits & 15 < 14)
         require(bits >> 4 in (0, (bits & 15) + 1) and all(table in self.steps for table in self.frame[8::3]))
-        parts = [
-            (
-                self.frame[6::3].index(name),
-                b"" if first or bits > 15 else self.tables[both >> 4],
-                self.tables[16 + both % 16] if last else b"",
-            )
-            for name, both in chunks(body[1:-3], 2)
-        ]
+        parts = []
+        for name, both in chunks(body[1:-3], 2):
+            dc = b"" if first or bits > 15 else self.tables[both >> 4]
+            parts.append((self.frame[6::3].index(name), dc, self.tables[16 + both % 16] if last else b""))
         require(len({n for n, _, _ in parts}) == len(parts))
         self.scans.append(Scan(parts, first, last, bits > 15, bits & 15, self.interval, data))
 
@@ -1975,9 +1984,8 @@ class Jpeg:
             stretches, interval = re.split(rb"\xff[\xd0-\xd7]", scan.data), scan.interval or len(starts)
             for n, at in enumerate(range(0, len(starts), interval)):
                 job.check()
-                blocks = (
-                    (start * keep + offset, owner) for start in starts[at : at + interval] for offset, owner in members
-                )
+                units = starts[at : at + interval]
+                blocks = ((start * keep + offset, owner) for start in units for offset, owner in members)
                 self.decode_stretch(Bits(stretches[n]), scan, blocks, lookups, terms)
         return terms
 
@@ -2012,9 +2020,8 @@ class Jpeg:
             mixes = ((0, 1.402), (-0.344136, -0.714136), (1.772, 0))
             planes = [[y + u * (cb - 128.5) + v * (cr - 128.5) for y, cb, cr in zip(*planes)] for u, v in mixes]
         width, height = (self.width + 7) // 8, (self.height + 7) // 8
-        samples = [bytes(0 if v < 0 else 255 if v > 255 else int(v) for v in plane) for plane in planes] * (
-            3 // len(planes)
-        )
+        samples = [bytes(0 if v < 0 else 255 if v > 255 else int(v) for v in plane) for plane in planes]
+        samples *= 3 // len(planes)
         if self.orientation > 4:
             width, height, samples = height, width, [b"".join(columns_of(plane, width)) for plane in samples]
         across, down = (-1 if self.orientation in turns else 1 for turns in ((2, 3, 6, 7), (3, 4, 7, 8)))
@@ -2058,17 +2065,11 @@ class Requantiser:
 
     def steps(self, coarseness: float) -> dict[int, list[int]]:
         """Fine detail and colour are cut most. An AC step of at least 8 keeps every term within a byte."""
-        tables = self.jpeg.frame[8::3]
-        return {
-            table: [
-                min(
-                    255,
-                    max(old, round(coarseness * (0.6 + k / 16) * (1 if table == tables[0] else 1.2)), 8 if k else 1),
-                )
-                for k, old in enumerate(self.jpeg.steps[table])
-            ]
-            for table in tables
-        }
+        tables, steps = self.jpeg.frame[8::3], {}
+        for table in tables:
+            wanted = (round(coarseness * (0.6 + k / 16) * (1 if table == tables[0] else 1.2)) for k in range(64))
+            steps[table] = [min(255, max(three)) for three in zip(self.jpeg.steps[table], wanted, [1] + [8] * 63)]
+        return steps
 
     def tokens(self, terms: array[int], steps: Mapping[int, list[int]]) -> list[bytes]:
         """The AC terms as runs of zeros, each with the value that ends it."""
@@ -2112,9 +2113,8 @@ class Requantiser:
         require(max(map(abs, differences)) < 2048)
         tables = fitted_huffman(Counter(map(int.bit_length, differences))), self.survey(coarseness)[1]
         dc, ac = ({symbol: f"{code:0{length}b}" for symbol, code, length in huffman_codes(t)} for t in tables)
-        dc_bits = map(
-            {value: dc[value.bit_length()] + coded(value)[1] for value in set(differences)}.__getitem__, differences
-        )
+        dc_codes = {value: dc[value.bit_length()] + coded(value)[1] for value in set(differences)}
+        dc_bits = map(dc_codes.__getitem__, differences)
         token_bits = cache(lambda token: "".join(map(ac.__getitem__, run_symbols(token)[0])) + run_symbols(token)[1])
         stream = []
         for at in range(0, len(self.terms), 2048 * self.unit):
@@ -2153,9 +2153,9 @@ def fit_jpeg(data: bytes, room: int, side: int, job: Job) -> list[Picture]:
     small_enough = max(jpeg.width, jpeg.height) <= side
     if small_enough and len(jpeg.stripped) <= room:
         jpeg.decode(job, dc_only=jpeg.progressive, keep=False)
-        return [
-            Picture("jpeg", data) if len(data) <= room else Picture("jpeg", jpeg.stripped, "preview without metadata")
-        ]
+        if len(data) <= room:
+            return [Picture("jpeg", data)]
+        return [Picture("jpeg", jpeg.stripped, "preview without metadata")]
     terms = jpeg.decode(job, dc_only=not small_enough)
     if small_enough and (coarser := Requantiser(jpeg, terms).fit(room, job)):
         return [Picture("jpeg", coarser, "preview at full size, more compressed")]
@@ -2201,14 +2201,11 @@ def fit_image(data: bytes, room: int, side: int, most_parts: int, job: Job) -> l
                 raise Refusal(f"this {kind.upper()} is too large for the reply and can't be shrunk, as a PNG can")
         elif kind == "svg":
             raise Refusal("SVG is text; read_file on its path gives the source")
+        elif kind:
+            raise Refusal(f"{kind.upper()} can't be shown; save it as PNG or JPEG")
         else:
-            raise Refusal(
-                f"{kind.upper()} can't be shown; save it as PNG or JPEG" if kind else "its content is not a picture"
-            )
+            raise Refusal("its content is not a picture")
     return [Picture(kind, data)]
-
-
-MOST_IMAGES, LEAST_ROOM, PACKING_SECONDS = 20, 6_000, 40
 
 
 def pack_images(
@@ -2255,37 +2252,15 @@ MACOS_CLIPBOARD = (  # a copied file comes first, since its picture on the clipb
     "if (clipboard info for «class furl») is not {} then return POSIX path of (the clipboard as «class furl»)\n"
     "return the clipboard as «class PNGf»"
 )
+XCLIP = ("xclip", "-selection", "clipboard", "-o", "-t")
 LINUX_CLIPBOARDS = (  # the variable that shows a desktop; the command that lists types; the one that gives a type
     ("WAYLAND_DISPLAY", ("wl-paste", "--list-types"), ("wl-paste", "--no-newline", "--type")),
-    (
-        "DISPLAY",
-        ("xclip", "-selection", "clipboard", "-o", "-t", "TARGETS"),
-        ("xclip", "-selection", "clipboard", "-o", "-t"),
-    ),
+    ("DISPLAY", (*XCLIP, "TARGETS"), XCLIP),
 )
 CLIPBOARD_TYPES = (
-    "image/png",
-    "image/jpeg",
-    "image/webp",
-    "image/gif",
-    "image/bmp",
-    "text/uri-list",
-    "x-special/gnome-copied-files",
+    "image/png image/jpeg image/webp image/gif image/bmp text/uri-list x-special/gnome-copied-files".split()
 )
-BUNDLE_TYPES = {
-    "app",
-    "action",
-    "appex",
-    "bundle",
-    "mpkg",
-    "pkg",
-    "plugin",
-    "prefpane",
-    "saver",
-    "service",
-    "workflow",
-    "xpc",
-}
+BUNDLE_TYPES = "app action appex bundle mpkg pkg plugin prefpane saver service workflow xpc".split()
 
 
 def system_name() -> str:
@@ -2310,15 +2285,9 @@ def output_of(name: str, *arguments: str) -> bytes:
     if not program:
         raise Refusal(f"{name} was not found; install it")
     flags = getattr(subprocess, "CREATE_NO_WINDOW", 0)
+    command, null = [program, *arguments], subprocess.DEVNULL
     try:
-        done = subprocess.run(
-            [program, *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=COMMAND_SECONDS,
-            creationflags=flags,
-            check=False,
-        )
+        done = subprocess.run(command, stdin=null, capture_output=True, timeout=COMMAND_SECONDS, creationflags=flags)
     except subprocess.TimeoutExpired:
         raise Refusal(f"{name} gave no answer in {COMMAND_SECONDS} s") from None
     return b"" if done.returncode else done.stdout
@@ -2344,10 +2313,8 @@ def local_image(path: str) -> bytes:
 def windows_clipboard() -> bytes:
     from binascii import a2b_base64
 
-    found = re.search(
-        rb"(?m)^(?:\xef\xbb\xbf)?(image|file) ([A-Za-z0-9+/=]+)\s*\Z",
-        output_of("powershell.exe", "-NoProfile", "-NonInteractive", "-STA", "-Command", WINDOWS_CLIPBOARD),
-    )
+    answer = output_of("powershell.exe", "-NoProfile", "-NonInteractive", "-STA", "-Command", WINDOWS_CLIPBOARD)
+    found = re.search(rb"(?m)^(?:\xef\xbb\xbf)?(image|file) ([A-Za-z0-9+/=]+)\s*\Z", answer)
     data = a2b_base64(found[2]) if found else b""
     return local_image(data.decode()) if found and found[1] == b"file" else data
 
@@ -2373,22 +2340,19 @@ def linux_clipboard(listing: Sequence[str], fetching: Sequence[str]) -> bytes:
 
 def clipboard_readers() -> dict[str, Callable[[], bytes]]:
     """The installed programs that can read the clipboard here, best first."""
-    system = system_name()
-    readers: dict[str, Callable[[], bytes]] = (
-        {"powershell.exe": windows_clipboard} if system in ("windows", "wsl") else {}
-    )
+    system, readers = system_name(), dict[str, Any]()
+    if system in ("windows", "wsl"):
+        readers["powershell.exe"] = windows_clipboard
     if system == "macos":
         readers["osascript"] = macos_clipboard
-    elif system != "windows":
-        readers.update(
-            (a[0], partial(linux_clipboard, a, b)) for sign, a, b in LINUX_CLIPBOARDS if os.environ.get(sign)
-        )
+    for sign, listing, fetching in LINUX_CLIPBOARDS if system in ("linux", "wsl") else ():
+        if os.environ.get(sign):
+            readers[listing[0]] = partial(linux_clipboard, listing, fetching)
     if not readers:
         raise Refusal("no desktop was found; if there is one, have the host pass on DISPLAY or WAYLAND_DISPLAY")
     if not any(map(find_program, readers)):
-        raise Refusal(
-            f"reading the clipboard needs {' or '.join(readers).replace('wl-paste', 'wl-clipboard')}; install it"
-        )
+        packages = " or ".join(readers).replace("wl-paste", "wl-clipboard")
+        raise Refusal(f"reading the clipboard needs {packages}; install it")
     return {name: reader for name, reader in readers.items() if find_program(name)}
 
 
@@ -2405,9 +2369,8 @@ def is_public(address: str) -> bool:
 
     ip = ip_address(address.partition("%")[0])
     if isinstance(ip, IPv6Address):  # an IPv4 address may hide inside
-        inner = (
-            IPv4Address(int(ip) & 0xFFFFFFFF) if ip in ip_network("64:ff9b::/96") else ip.ipv4_mapped or ip.sixtofour
-        )
+        translated = IPv4Address(int(ip) & 0xFFFFFFFF) if ip in ip_network("64:ff9b::/96") else None
+        inner = translated or ip.ipv4_mapped or ip.sixtofour
         if not inner and ip not in ip_network("2000::/3"):
             return False
         ip = inner or ip
@@ -2533,7 +2496,8 @@ FUNCTION_WORDS = set(
     the their them then there these they this those through to too under until up us ve very was we were what when where
     which while who whom whose why will with would you your""".split()
 )
-BIGRAM, GRAM, FUNCTION_WORD, LABEL, RESPELLED = 0.6, 0.25, 0.4, 0.25, 0.7  # weights in a query; all else weighs 1
+# Weights in a query; all else weighs 1.
+BIGRAM, GRAM, FUNCTION_WORD, NUMBER_PART, LABEL, RESPELLED = 0.6, 0.25, 0.4, 0.15, 0.25, 0.7
 K1, B = 1.2, 0.75
 ENOUGH_OF_QUERY, ENOUGH_OF_BEST = 0.4, 0.5  # what a note with only fragments of the query must score, as shares
 LONGEST_WORD, OVERLONG = 40, "=…"
@@ -2549,6 +2513,7 @@ PRESENT = b"\0" + b"\xff" * 255
 FLAT, RECENT_BYTES = SATURATION.translate(PRESENT), 16 << 20
 SCORE_UNIT = 128 * 255 / (1 + K1)  # what one point of BM25 comes to in a lane
 SPARSE, DENSE = b"s", b"d"  # postings: a note's number for each occurrence, or a byte for each note
+PUNCTUATION = bytes(byte if chr(byte).isalnum() or byte > 127 or byte in b"+#" else 32 for byte in range(256))
 
 
 @cache
@@ -2587,11 +2552,8 @@ def split_scripts(text: str) -> tuple[list[str], list[str], list[str]]:
     if text.isascii():
         return word_pattern().findall(text), [], []
     pieces = re.split(f"([{CJK}]+)|([{UNSPACED}]+)", text)
-    return (
-        word_pattern().findall(" ".join(pieces[::3])),
-        list(filter(None, pieces[1::3])),
-        list(filter(None, pieces[2::3])),
-    )
+    words = word_pattern().findall(" ".join(pieces[::3]))
+    return words, list(filter(None, pieces[1::3])), list(filter(None, pieces[2::3]))
 
 
 def grams(run: str, size: int) -> list[str]:
@@ -2621,11 +2583,8 @@ def split_word(word: str) -> tuple[list[str], list[str]]:
     folded = fold(word)
     pieces = [folded] if folded.isalnum() else re.split("[-_.]", folded)
     others = []
-    if (
-        word.isascii()
-        and not word[1:].islower()
-        and len(humps := re.findall(r"[A-Z]?[a-z]{2,}|[A-Z]{2,}(?![a-z])", word)) > len(pieces)
-    ):
+    mixed_case = word.isascii() and not word[1:].islower()
+    if mixed_case and len(humps := re.findall(r"[A-Z]?[a-z]{2,}|[A-Z]{2,}(?![a-z])", word)) > len(pieces):
         others = [hump.lower() for hump in humps if hump.lower() not in pieces]
     if day := len(pieces) > 2 and re.match(r"(\d{4})([-.])(\d\d?)\2(\d\d?)(?!\d)", folded):
         others.append(f"{day[1]}-{day[3]:0>2}-{day[4]:0>2}")
@@ -2634,6 +2593,11 @@ def split_word(word: str) -> tuple[list[str], list[str]]:
     elif len(pieces) > 1:
         others.append("".join(pieces))
     return pieces, [other for other in others if len(other) <= LONGEST_WORD]
+
+
+def accented(word: str) -> list[str]:
+    """The term for a word with its accents on, by which má ranks above ma and mà."""
+    return [] if word.isascii() or fold(word) == word.casefold() else ["=" + word.casefold()[:LONGEST_WORD]]
 
 
 def fragments(piece: str, step: int = 1) -> dict[str, float]:
@@ -2650,7 +2614,7 @@ def fragments(piece: str, step: int = 1) -> dict[str, float]:
 
 def word_terms(word: str) -> list[str]:
     pieces, others = split_word(word)
-    terms = ["=" + stem(other) for other in others]
+    terms = ["=" + stem(other) for other in others] + accented(word)
     for piece in pieces:
         if len(piece) > LONGEST_WORD:
             terms.append(OVERLONG)
@@ -2769,9 +2733,10 @@ class Query:
             pieces, others = split_word(word)
             for piece in pieces:
                 minor = piece.isdigit() and bool(others) and others[-1][0].isdigit()  # as the 03 of a date is
-                self.add_word(piece[:LONGEST_WORD], GRAM if minor else 1, anchor=not minor, whole_only=minor)
+                self.add_word(piece[:LONGEST_WORD], NUMBER_PART if minor else 1, anchor=not minor, whole_only=minor)
             for other in others:
                 self.add_word(other, 1, whole_only=True)
+            self.weights.update(dict.fromkeys(accented(word), 1))
         for run in runs:
             self.weights.update(dict.fromkeys(run, 1), **dict.fromkeys(grams(run, 2), BIGRAM))
             self.anchors.update(grams(run, 2) or [run])
@@ -2829,9 +2794,8 @@ def above(scores: array[int], least: int) -> int:
 @lru_cache(4)
 def length_norms(average: int) -> bytes:
     """From the code of a text's length to the code of BM25's K, given the code of the average length."""
-    return bytes(
-        max(0, 60 - round(STEPS * math.log2(K1 * (1 - B + B * 2 ** ((n - average) / STEPS))))) for n in range(256)
-    )
+    ks = (K1 * (1 - B + B * 2 ** ((code - average) / STEPS)) for code in range(256))
+    return bytes(max(0, 60 - round(STEPS * math.log2(k))) for k in ks)
 
 
 class Impact(NamedTuple):
@@ -2951,9 +2915,8 @@ class Corpus:
         near = {"'" + other: n for other in close if (n := slips_between(word, other, slips)) <= slips}
         if not (living := self.impacts(list(near))):
             longer = listed(range(len(word) + 2, len(word) + 13))
-            near = {
-                "'" + other: 0 for other in longer if other.startswith(word) or (len(word) > 5 and other.endswith(word))
-            }
+            holding = (other for other in longer if other.startswith(word) or (len(word) > 5 and other.endswith(word)))
+            near = {"'" + other: 0 for other in holding}
             living = self.impacts(sorted(near)[:50])
         return min(living, key=lambda term: (near[term], -living[term].users, term), default="")[1:]
 
@@ -2984,9 +2947,6 @@ class Corpus:
             matching = above(scores, 0)
         numbers = compress(range(len(scores)), matching.to_bytes(len(scores), "little"))
         return Ranking(query, list(numbers), scores, worth, faint)
-
-
-PUNCTUATION = bytes(byte if chr(byte).isalnum() or byte > 127 or byte in b"+#" else 32 for byte in range(256))
 
 
 def best_spot(text: str, needles: Mapping[str, float]) -> tuple[int, float]:
@@ -3122,6 +3082,10 @@ class Lost(Exception):
     """Part of the cache is damaged, or another server has removed it."""
 
 
+def checksum(key: int, data: bytes) -> int:
+    return zlib.crc32(data, key & 0xFFFFFFFF)
+
+
 class Cache:
     """Numbered, checksummed values in one SQLite file. Any failure is `Lost`, and costs only time."""
 
@@ -3168,14 +3132,9 @@ class Cache:
 
         keys = {segment << 20 | part for part in parts}
         with self.opened() as database:
-            rows = database.execute(
-                f"select key, sum, data from parts where key in ({','.join(map(str, keys))})"
-            ).fetchall()
-        sound = {
-            key: data
-            for key, crc, data in rows
-            if isinstance(data, bytes) and zlib.crc32(data, key & 0xFFFFFFFF) == crc
-        }
+            listed = ",".join(map(str, keys))
+            rows = database.execute(f"select key, sum, data from parts where key in ({listed})").fetchall()
+        sound = {key: data for key, crc, data in rows if isinstance(data, bytes) and checksum(key, data) == crc}
         if sound.keys() != keys:
             self.remove([segment])
             raise Lost
@@ -3187,7 +3146,7 @@ class Cache:
         packed = enumerate((marshal.dumps(value, 4) for value in values), segment << 20)
         with self.opened() as database:
             if database.execute("insert or ignore into segments values (?)", [segment]).rowcount:
-                rows = ((key, zlib.crc32(data, key & 0xFFFFFFFF), data) for key, data in packed)
+                rows = ((key, checksum(key, data), data) for key, data in packed)
                 database.executemany("insert or replace into parts values (?, ?, ?)", rows)
                 return
         raise Lost
@@ -3196,9 +3155,7 @@ class Cache:
         with suppress(Lost), self.opened() as database:
             for segment in segments:
                 database.execute("delete from segments where id = ?", [segment])
-                database.execute(
-                    "delete from parts where key between ? and ?", [segment << 20, (segment + 1 << 20) - 1]
-                )
+                database.execute("delete from parts where key >= ? and key < ?", [segment << 20, segment + 1 << 20])
 
 
 class Segment:
@@ -3213,9 +3170,8 @@ class Segment:
         self.small = len(entries) <= 512 and buckets <= 12_000 and sum(entry.length for entry in entries) <= 500_000
 
     def bucket(self, term: str) -> int:
-        return (
-            1 + zlib.crc32(term.lstrip("!=^").encode()) % self.buckets
-        )  # terms that are asked for together lie together
+        """Terms that are asked for together lie together."""
+        return 1 + zlib.crc32(term.lstrip("!=^").encode()) % self.buckets
 
     def save(self) -> None:
         parts: list[dict[str, bytes]] = [{} for _ in range(self.buckets + 1)]
@@ -3320,10 +3276,9 @@ class Index:
                 changed.update(name for name, stamp in self.files.items() if before.get(name) != stamp)
                 changed.update(before.keys() - self.files.keys())
         else:
+            unsearched = tuple(f"{path}/" for path in UNSEARCHED)
             for name in written:
-                if not f"{name}/".startswith(tuple(f"{path}/" for path in UNSEARCHED)) and NEVER_WALKED.isdisjoint(
-                    name.split("/")
-                ):
+                if not f"{name}/".startswith(unsearched) and NEVER_WALKED.isdisjoint(name.split("/")):
                     with suppress(OSError):
                         self.files[name] = stamp_of(os.stat(os.path.join(root, name)))
                         changed.add(name)
@@ -3386,10 +3341,8 @@ class Index:
         marked = text if is_note(name) else ""
         fields, outline = front_matter(marked), list(islice(headings(marked), 2000))
         tags = note_tags(marked, fields)
-        labels = [
-            os.path.splitext(title)[0],
-            *chain.from_iterable(fields.get(k, []) for k in ("title", "aliases", "alias")),
-        ]
+        names = chain.from_iterable(fields.get(key, []) for key in ("title", "aliases", "alias"))
+        labels = [os.path.splitext(title)[0], *names]
         stressed = " \n".join([*labels, *tags, *(heading.trail[-1] for heading in outline)])
         labels += [*tags, *(heading.trail[0] for heading in outline[:1] if heading.level == 1)]
         searched = f"{folder} {title.removesuffix('.md')}\n{stressed}\n{stressed}\n{text}"
@@ -3423,9 +3376,8 @@ class Index:
 
     def tidy(self) -> None:
         """Drop segments that are of no more use, and queue the notes of small or mostly dead ones to be read again."""
-        living = {
-            s: self.corpus.alive.count(255, n, n + size) for s, (n, size, _) in zip(self.segments, self.corpus.segments)
-        }
+        counts = (self.corpus.alive.count(255, first, first + size) for first, size, _ in self.corpus.segments)
+        living = dict(zip(self.segments, counts))
         if dead := [segment.key for segment in living if not living[segment]]:
             self.store.remove(dead)
             self.rearrange([segment for segment in living if living[segment]])
@@ -3438,10 +3390,9 @@ class Index:
             sizes = list(accumulate(map(living.__getitem__, small)))
             chosen += [segment for n, segment in enumerate(small) if n < 4 or living[segment] <= 2 * sizes[n - 1]]
         for segment in chosen:
-            names = (
-                e.name for e in segment.entries if e.name in self.numbers and self.entries[self.numbers[e.name]] is e
-            )
-            self.queue.update(dict.fromkeys(names))
+            for entry in segment.entries:
+                if entry.name in self.numbers and self.entries[self.numbers[entry.name]] is entry:
+                    self.queue[entry.name] = None
 
     def idle(self) -> bool:
         """Do a slice of work while no request waits. Returns whether there is more."""
@@ -3509,15 +3460,16 @@ class Index:
 
         entries, scores = self.entries, ranking.scores
         if not ranking.query.weights:
-            return nlargest(
-                needed, numbers, lambda n: (self.day(entries[n]), self.files[entries[n].name][1], entries[n].name)
-            )
+            return nlargest(needed, numbers, lambda number: self.recency(entries[number]))
         theirs = list(map(scores.__getitem__, numbers))
         least = min(nlargest(needed, theirs), default=0)
         return sorted(compress(numbers, map(least.__le__, theirs)), key=lambda n: (-scores[n], entries[n].name))
 
     def day(self, entry: Entry) -> str:
         return entry.day or local_time(self.files[entry.name][1] / 1e9)
+
+    def recency(self, entry: Entry) -> tuple[str, int, str]:
+        return self.day(entry), self.files[entry.name][1], entry.name
 
     def has_phrase(self, name: str, phrase: str, job: Job) -> bool:
         job.check()
@@ -3559,11 +3511,8 @@ def diagnose(library: Library, settings: Settings, job: Job) -> tuple[dict[str, 
         try:
             data = read_bytes(os.path.join(library.root, name)) or b""
             twins[hashlib.sha256(data).digest()].append(shown(name))
-            text = (
-                Document(name, data).text
-                if file_type(name) in MARKDOWN_TYPES or (is_text(name) and guess_encoding(data))
-                else ""
-            )
+            readable = file_type(name) in MARKDOWN_TYPES or (is_text(name) and guess_encoding(data))
+            text = Document(name, data).text if readable else ""
         except (Refusal, OSError) as error:
             unread[name] = explain(error)
             continue
@@ -3763,11 +3712,8 @@ def parse_fields(block: str) -> dict[str, re.Match[str]]:
 def field_value(field: re.Match[str]) -> str:
     value = one_line(field[2])
     ticks = value[: len(value) - len(value.lstrip("`"))]
-    return (
-        value[len(ticks) : -len(ticks)].strip()
-        if ticks and value.startswith(ticks + " ") and value.endswith(" " + ticks)
-        else value
-    )
+    in_code_span = ticks and value.startswith(ticks + " ") and value.endswith(" " + ticks)
+    return value[len(ticks) : -len(ticks)].strip() if in_code_span else value
 
 
 def split_entries(text: str, pattern: str) -> list[tuple[int, int]]:
@@ -3788,13 +3734,13 @@ def inbox_blocks(text: str) -> Iterator[tuple[int, int]]:
 
 def unlabelled_text(body: str) -> str:
     """What an entry says outside its fields and boxes."""
-    rows = [(row, re.match(FIELD, row)) for row in body.split("\n") if not re.match(BOX + r"|#|-{3,}$", row)]
-    kept = (
-        row
-        for row, field in rows
-        if not (field and (field_name(field) in FIELD_SPELLINGS or re.match(r"\s*[-*+] [a-z_]+: ", row)))
-    )
-    return one_line(" ".join(re.sub(r"^\s*(?:>|[-*+] )", "", row) for row in kept))
+    kept = []
+    for row in body.split("\n"):
+        field = re.match(FIELD, row)
+        labelled = field and (field_name(field) in FIELD_SPELLINGS or re.match(r"\s*[-*+] [a-z_]+: ", row))
+        if not labelled and not re.match(BOX + r"|#|-{3,}$", row):
+            kept.append(re.sub(r"^\s*(?:>|[-*+] )", "", row))
+    return one_line(" ".join(kept))
 
 
 def parse_inbox(text: str) -> tuple[list[Proposal], list[str]]:
@@ -3822,31 +3768,26 @@ def parse_inbox(text: str) -> tuple[list[Proposal], list[str]]:
 
 
 def capture_section(text: str) -> Heading | None:
-    return next(
-        (h for h in headings(text) if h.level == 2 and re.search("(?i)自动沉淀|auto-captured", h.trail[-1])), None
-    )
+    sections = (heading for heading in headings(text) if heading.level == 2)
+    return next((section for section in sections if re.search("(?i)自动沉淀|auto-captured", section.trail[-1])), None)
 
 
 def with_fact(document: Document, line: str) -> Document:
     """The memory with a line added at the end of its auto-captured section, which is made if it is missing."""
     text = document.text
     if not (heading := capture_section(text)):
-        grown = document.inserted(
-            len(text),
-            f"\n{CAPTURE_HEADING if not document.remarks() else '## Auto-captured'}" if text else STARTER_MEMORY,
-        )
+        title = "## Auto-captured" if document.encoding == "cp1252" else CAPTURE_HEADING
+        grown = document.inserted(len(text), f"\n{title}" if text else STARTER_MEMORY)
         if not capture_section(grown.text):
             raise Refusal(f"{MEMORY_FILE} ends inside a code block. Close it with ``` and try again.")
         return with_fact(grown, line)
     end = section_end(text, heading)
     closings = [found.start() for found in re.compile(CLOSING_COMMENT).finditer(text, heading.body, end)]
     end = filled_end(text, heading.body, closings[-1] if closings else end)
-    while (
-        not closings
-        and (lead := re.compile(LEAD_IN).match(text, last := text.rfind("\n", 0, end - 1) + 1, end))
-        and last >= heading.body
-    ):
-        end = filled_end(text, heading.body, lead.start())
+    while not closings and (last := text.rfind("\n", 0, end - 1) + 1) >= heading.body:
+        if not re.compile(LEAD_IN).match(text, last, end):
+            break
+        end = filled_end(text, heading.body, last)
     return document.inserted(end, line)
 
 
@@ -3863,18 +3804,16 @@ def find_target(facts: Sequence[Fact], wanted: str) -> Fact:
         listed = "".join(f"\n  {brief(str(fact), 200)}" for fact in found[:10])
         raise Refusal(f"`replaces` matches {len(found)} facts, so nothing was done. Name one by its id:{listed}")
     if not found:
-        raise Refusal(
-            f'No fact matches "{brief(masked(wanted))}", so nothing was done. Find its words with memory_search.'
-        )
+        raise Refusal(f'No fact matches "{brief(masked(wanted))}", so nothing was done. Find it with memory_search.')
     return found[0]
 
 
 def size_warning(data: bytes) -> list[str]:
     lines = data.count(b"\n")
-    limit = f"some hosts load only the first {HOST_LINES} lines or {HOST_BYTES // 1000} KB. Move details into notes."
-    return [f"{MEMORY_FILE} has {lines:,} lines and {len(data):,} bytes; {limit}"] * (
-        lines > HOST_LINES or len(data) > HOST_BYTES
-    )
+    if lines <= HOST_LINES and len(data) <= HOST_BYTES:
+        return []
+    limit = f"some hosts load only the first {HOST_LINES} lines or {HOST_BYTES // 1000} KB"
+    return [f"{MEMORY_FILE} has {lines:,} lines and {len(data):,} bytes; {limit}. Move details into notes."]
 
 
 class Shelf:
@@ -3894,34 +3833,29 @@ class Memory:
         self.library, self.settings = library, settings
         self.derived: dict[str, tuple[object, Any]] = {}
 
-    def derive(self, name: str, source: object, work: Callable[[], Any]) -> Any:
+    def derive(self, name: str, source: object, work: Callable[[], T]) -> T:
         """Files are read at every call; what is worked out from them is kept while their bytes stay the same."""
         if name not in self.derived or self.derived[name][0] != source:
             self.derived[name] = source, work()
-        return self.derived[name][1]
+        result: T = self.derived[name][1]
+        return result
 
     def read(self, name: str) -> Document | None:
         try:
             if (data := read_bytes(path := self.library.locate(name).path)) is None:
                 check_downloaded(*os.path.split(path))
         except OSError as error:
-            raise Refusal(
-                f"{shown(name)} could not be read ({explain(error)}). Check its permissions, and try again."
-            ) from None
-        document: Document | None = self.derive(
-            name, data, lambda: None if data is None else Document(shown(name), data)
-        )
-        return document
+            raise Refusal(f"{shown(name)} could not be read ({explain(error)}). Check its permissions.") from None
+        return None if data is None else self.derive(name, data, partial(Document, shown(name), data))
 
     def text(self, name: str) -> str:
         return document.text if (document := self.read(name)) else ""
 
     def facts(self) -> list[Fact]:
-        return list(self.derive("facts", text := self.text(MEMORY_FILE), partial(parse_facts, text)))
+        return self.derive("facts", text := self.text(MEMORY_FILE), partial(parse_facts, text))
 
     def inbox(self) -> tuple[list[Proposal], list[str]]:
-        pending, faults = self.derive("inbox", text := self.text(INBOX_FILE), partial(parse_inbox, text))
-        return pending, faults
+        return self.derive("inbox", text := self.text(INBOX_FILE), partial(parse_inbox, text))
 
     def skills(self) -> tuple[list[Skill], list[str]]:
         skills, faults = [], []
@@ -3953,10 +3887,8 @@ class Memory:
         passages, shelf = self.derive("shelf", (text, [(s.name, s.document.text) for s in skills]), shelve)
         ranking = shelf.corpus.rank(query)
         scores = {n: ranking.scores[n] * passages[n].weight / SCORE_UNIT for n in ranking.matches}
-        return [
-            (passages[n], scores[n])
-            for n in sorted(scores, key=scores.__getitem__, reverse=True)[: FAINT_MATCHES if ranking.faint else 200]
-        ]
+        best = sorted(scores, key=scores.__getitem__, reverse=True)[: FAINT_MATCHES if ranking.faint else 200]
+        return [(passages[n], scores[n]) for n in best]
 
     def search_pending(self, words: str, pending: Sequence[Proposal]) -> list[Proposal]:
         texts = [proposal.text * (not proposal.forgets) for proposal in pending]
@@ -4000,12 +3932,10 @@ class Memory:
 
         def change(old: bytes | None) -> bytes:
             document = Document(name, old or opening.encode())
-            fitting = (
-                entry.encode(document.encoding, "xmlcharrefreplace").decode(document.encoding)
-                if name == LEDGER_FILE
-                else entry
-            )
-            return document.inserted(len(document.text), "\n" + fitting, even_damaged=True).data
+            lines = "\n" + entry
+            if name == LEDGER_FILE:  # the change has been made, so its record must fit whatever the encoding
+                lines = lines.encode(document.encoding, "xmlcharrefreplace").decode(document.encoding)
+            return document.inserted(len(document.text), lines, even_damaged=True).data
 
         self.library.update(self.library.locate(name), change)
 
@@ -4077,9 +4007,8 @@ class Memory:
         except Refusal as error:
             return [f"The ledger has no entry for this: {error}"]
         except OSError as error:
-            raise Refusal(
-                f"{MEMORY_FILE} was changed, but {LEDGER_FILE} could not be written ({explain(error)})."
-            ) from None
+            cause = explain(error)
+            raise Refusal(f"{MEMORY_FILE} was changed, but {LEDGER_FILE} could not be written ({cause}).") from None
         return []
 
     def write(self, given: Mapping[str, str]) -> list[str]:
@@ -4151,9 +4080,8 @@ class Memory:
             document = Document(INBOX_FILE, old or b"")
             now = current(document.text)
             block = document.text[now.start : now.end]
-            edits = [
-                (*box.span(1), "x") for box in re.finditer(BOX, block) if box[2].lower() == verdict and box[1] == " "
-            ]
+            boxes = (box for box in re.finditer(BOX, block) if box[2].lower() == verdict and box[1] == " ")
+            edits = [(*box.span(1), "x") for box in boxes]
             status = parse_fields(block)["status"]
             word = re.search(r"(?i)pending|待\w*", status[2])
             span = word.span() if word else (0, len(status[2]))
@@ -4219,15 +4147,11 @@ class Memory:
 def duplicate_findings(facts: Sequence[Fact]) -> Iterator[str]:
     """Near-duplicates share a rare term, so each fact is compared only with a few that have one of its rarest."""
     terms = [key_terms(fact.text[:MAX_FACT_CHARS]) for fact in facts]
-    frequency, holders, firsts = (
-        Counter(chain.from_iterable(terms)),
-        defaultdict[str, list[int]](list),
-        dict[str, Fact](),
-    )
+    frequency = Counter(chain.from_iterable(terms))
+    holders, firsts = defaultdict[str, list[int]](list), dict[str, Fact]()
     for n, fact in enumerate(facts):
-        rarest = sorted((term for term in terms[n] if frequency[term] > 1), key=lambda term: (frequency[term], term))[
-            :3
-        ]
+        shared = (term for term in terms[n] if frequency[term] > 1)
+        rarest = sorted(shared, key=lambda term: (frequency[term], term))[:3]
         others = (other for term in rarest for other in holders[term][-10:])
         near = next((facts[other] for other in others if likeness(terms[n], terms[other]) >= NEAR_DUPLICATE), None)
         first = firsts.setdefault(gist(fact.text), fact)
@@ -4248,11 +4172,8 @@ def drift_findings(
     for found in re.finditer(MENTION, text):
         path = f"skills/{found[1]}" if found[1] else found[2] or found[3]
         top = path.partition("/")[0]
-        if (
-            "/" in path
-            and top[:1] not in "."
-            and (top == "skills" or path.endswith(".md") or os.path.isdir(f"{library.root}/{top}"))
-        ):
+        relative = "/" in path and top[:1] not in "."
+        if relative and (top == "skills" or path.endswith(".md") or os.path.isdir(f"{library.root}/{top}")):
             targets.setdefault(path, found.start())
     for target, position in islice(targets.items(), 2000):
         if not any(library.find_link(document.name, form, by_name) for form in (target, target + ".md")):
@@ -4282,16 +4203,14 @@ def audit_memory(memory: Memory) -> list[str]:
     for document in [*documents.values(), *(skill.document for skill in skills)]:
         for number, line in enumerate(document.text.split("\n"), 1):
             if len(line) > 8 and (kind := credential_in(line)):
-                findings.append(
-                    f"{document.name}:{number} bare credential ({kind}): {brief(masked(one_line(line)), 120)}"
-                )
+                quoted = brief(masked(one_line(line)), 120)
+                findings.append(f"{document.name}:{number} bare credential ({kind}): {quoted}")
         if document.name in (MEMORY_FILE, AGENTS_FILE):
             findings += drift_findings(memory.library, document, by_name)
     if MEMORY_FILE in documents:
         findings += duplicate_findings(memory.facts())
-        findings += [
-            f"{MEMORY_FILE}:1 too large: {warning}" for warning in size_warning(documents[MEMORY_FILE].text.encode())
-        ]
+        warnings = size_warning(documents[MEMORY_FILE].text.encode())
+        findings += [f"{MEMORY_FILE}:1 too large: {warning}" for warning in warnings]
     if INBOX_FILE in documents:
         pending, faults = memory.inbox()
         overdue = local_time(time.time() - OVERDUE_DAYS * DAY)
@@ -4311,9 +4230,8 @@ def curator_report(memory: Memory) -> list[str]:
         if not isinstance(report, dict):
             raise Refusal("it should hold an object with issues, counts and stats")
         hours = max(0, time.time() - os.stat(memory.library.locate(AUDIT_FILE).path).st_mtime) / 3600
-        lines = [
-            f"{AUDIT_FILE}, {counted(int(hours // 24), 'day') if hours >= 24 else counted(int(hours), 'hour')} old:"
-        ]
+        age = counted(int(hours // 24), "day") if hours >= 24 else counted(int(hours), "hour")
+        lines = [f"{AUDIT_FILE}, {age} old:"]
         for key in (key for key in ("issues", "counts", "stats") if key in report):
             items = report[key] if isinstance(report[key], list) else [report[key]]
             lines.append(f"{key}:" + f" {len(items):,}" * (items is report[key]))
@@ -4365,12 +4283,10 @@ class Argument:
         word = str(value).strip().lower() if isinstance(value, (str, int, float)) else ""
         if self.kind == "boolean" and word in SWITCH:
             return SWITCH[word]
-        if (
-            self.kind != "integer"
-            or not re.fullmatch(r"\+?[0-9]{1,18}(\.0*)?", word)
-            or int(float(word)) < self.rules.get("least", 0)
-        ):
-            raise ValueError(f"a whole number from {self.rules.get('least', 0)}" * (self.kind == "integer"))
+        if self.kind == "boolean":
+            raise ValueError
+        if not re.fullmatch(r"\+?[0-9]{1,18}(\.0*)?", word) or float(word) < self.rules.get("least", 0):
+            raise ValueError(f"a whole number from {self.rules.get('least', 0)}")
         return min(int(float(word)), self.rules.get("most", 10**9))
 
 
@@ -4403,10 +4319,8 @@ class Tool(NamedTuple):
                 given = json.loads(given or "{}")
         if not isinstance(given, dict):
             raise Refusal(f"The arguments must be an object. {usage}")
-        if unknown := [
-            brief(name, 40) for name in given if name not in self.arguments and name not in IGNORED_ARGUMENTS
-        ]:
-            raise Refusal(f"Unknown argument {some(unknown)}. {usage}")
+        if unknown := [name for name in given if name not in self.arguments and name not in IGNORED_ARGUMENTS]:
+            raise Refusal(f"Unknown argument {some([brief(name, 40) for name in unknown])}. {usage}")
         bound = {}
         for name, argument in self.arguments.items():
             value = given.get(name)
@@ -4417,9 +4331,8 @@ class Tool(NamedTuple):
             try:
                 bound[name] = argument.default if absent else argument.coerce(value)
             except ValueError as error:
-                raise Refusal(
-                    f"`{name}` must be {str(error) or JSON_NAMES[argument.kind]}. Call {self.name} again."
-                ) from None
+                expected = str(error) or JSON_NAMES[argument.kind]
+                raise Refusal(f"`{name}` must be {expected}. Call {self.name} again.") from None
         return bound
 
 
@@ -4476,13 +4389,8 @@ def content_blocks(reply: Iterable[str | Picture], room: int) -> list[dict[str, 
         else:
             from binascii import b2a_base64
 
-            blocks.append(
-                {
-                    "type": "image",
-                    "mimeType": f"image/{part.kind}",
-                    "data": b2a_base64(part.data, newline=False).decode(),
-                }
-            )
+            data = b2a_base64(part.data, newline=False).decode()
+            blocks.append({"type": "image", "mimeType": f"image/{part.kind}", "data": data})
         room -= len(to_wire(blocks[-1]))
     return blocks
 
@@ -4500,6 +4408,7 @@ INSTRUCTIONS = (
     "with `replaces`. Never store passwords or keys."
 )
 PAGE_BYTES, LONG_PAGE_BYTES, LISTING_ROWS, SEARCH_BYTES, MOST_SAVED_IMAGES = 36_000, 1_000_000, 200, 7_400, 10
+NO_MEMORY = f"There is no {MEMORY_FILE} yet. It is made when the user accepts a first proposal from memory_propose."
 LINE_RANGE = {"offset": Whole("First line, from 1", 1), "limit": Whole("Number of lines", least=1)}
 ORIGIN = {
     "source": Text("Who or what said it"),
@@ -4529,6 +4438,14 @@ def size_words(size: int) -> str:
     return f"{size} B" if size < 1000 else f"{size / 1e3:.1f} KB" if size < 10**6 else f"{size / 1e6:.1f} MB"
 
 
+def next_page(offset: int, total: int) -> str:
+    return f"More: offset={offset}" if offset < total else ""
+
+
+def spelling_remarks(where: str, respelled: Mapping[str, str]) -> list[str]:
+    return [f'No {where} has "{a}"; searched for its nearest spelling, "{b}".' for a, b in respelled.items()]
+
+
 def no_folder_yet(app: App) -> str:
     root = app.library.root
     return "" if os.path.isdir(root) else f"The notes folder, {root}, does not exist yet. The first save_file makes it."
@@ -4544,23 +4461,16 @@ def list_directory(app: App, path: str, offset: int) -> list[str]:
         raise Refusal(f"{place} is a file. Read it with read_file.")
     for entry in list(os.scandir(place.path)):
         with suppress(Refusal, OSError):
-            status = (
-                os.stat(app.library.locate(f"./{place.name}/{entry.name}").path) if is_link(entry) else entry.stat()
-            )
             if entry.name[0] != "." and (entry.is_dir() or entry.is_file()):
-                rows.append(
-                    (entry.is_file(), entry.name.casefold(), shown(entry.name), status.st_size, status.st_mtime)
-                )
-    page = sorted(rows)[offset : offset + LISTING_ROWS]
-    files = sum(row[0] for row in rows)
-    return lines_reply(
-        f"{str(place) or '.'}/ · {counted(len(rows) - files, 'folder')}, {counted(files, 'file')}",
-        *(
-            f"  {name}{f' · {size_words(size)}' if is_file else '/'} · {local_time(when)}"
-            for is_file, _, name, size, when in page
-        ),
-        f"More: offset={offset + len(page)}" * (offset + len(page) < len(rows)),
-    )
+                link = app.library.locate(f"./{place.name}/{entry.name}") if is_link(entry) else None
+                status = os.stat(link.path) if link else entry.stat()
+                size = f" · {size_words(status.st_size)}" if entry.is_file() else "/"
+                line = f"  {shown(entry.name)}{size} · {local_time(status.st_mtime)}"
+                rows.append((entry.is_file(), entry.name.casefold(), line))
+    page = [line for _, _, line in sorted(rows)[offset : offset + LISTING_ROWS]]
+    files = sum(is_file for is_file, _, _ in rows)
+    header = f"{str(place) or '.'}/ · {counted(len(rows) - files, 'folder')}, {counted(files, 'file')}"
+    return lines_reply(header, *page, next_page(offset + len(page), len(rows)))
 
 
 def diagnostics(app: App) -> tuple[list[str], int]:
@@ -4568,11 +4478,8 @@ def diagnostics(app: App) -> tuple[list[str], int]:
     findings, tags = diagnose(app.library, app.settings, app.job)
     lines = [no_folder_yet(app)]
     for kind, items in findings.items():
-        lines += [
-            f"{kind}: {len(items):,}",
-            *(f"  {brief(item, 400)}" for item in items[:50]),
-            "  …" * (len(items) > 50),
-        ]
+        lines.append(f"{kind}: {len(items):,}")
+        lines += [f"  {brief(item, 400)}" for item in items[:50]] + ["  …"] * (len(items) > 50)
     if findings["Could not be read"]:
         lines.append("Since not everything could be read, no image is called unreferenced.")
     in_use = [f"#{tag} ({count})" for tag, count in sorted(tags.items(), key=lambda item: (-item[1], item[0]))]
@@ -4592,20 +4499,14 @@ def render_hit(number: int, hit: Hit, size: int) -> str:
 
 
 def search_remarks(app: App, found: Found) -> list[str]:
-    index, total = app.index, len(app.index.files)
-    return [
-        "No note has these words; the notes below only share characters with them." * found.faint,
-        f"Indexing: {total - len(index.queue):,} of {total:,} files so far; search again for the rest."
-        * bool(index.queue),
-        *(
-            f'No note has "{word}"; searched for its nearest spelling, "{better}".'
-            for word, better in found.respelled.items()
-        ),
-        *(
-            f"Skipped {counted(len(names), 'file')} ({why}): {brief(some(names, 3), 120)}"
-            for why, names in islice(index.gaps().items(), 6)
-        ),
-    ]
+    remarks, total, waiting = spelling_remarks("note", found.respelled), len(app.index.files), len(app.index.queue)
+    if found.faint:
+        remarks.append("No note has these words; the notes below only share characters with them.")
+    if waiting:
+        remarks.append(f"Indexing: {total - waiting:,} of {total:,} files so far; search again for the rest.")
+    for why, names in islice(app.index.gaps().items(), 6):
+        remarks.append(f"Skipped {counted(len(names), 'file')} ({why}): {brief(some(names, 3), 120)}")
+    return remarks
 
 
 @tool(
@@ -4659,9 +4560,18 @@ def search_files(app: App, keyword: str, exact_phrase: str, limit: int, offset: 
         f"{len(hits)} of {found.total} files match {asked}",
         *remarks,
         *hits,
-        f"More: offset={offset + len(hits)}" * (offset + len(hits) < found.total),
+        next_page(offset + len(hits), found.total),
         "Search matches words, not meanings: try synonyms, another language, or fewer filters." * (not found.total),
     )
+
+
+def outline(text: str) -> Iterator[str]:
+    line, counted_to = 1, 0
+    for number, heading in enumerate(islice((h for h in headings(text) if h.level <= 3), 60)):
+        line, counted_to = line + text.count("\n", counted_to, heading.start), heading.start
+        if not number:
+            yield "Outline:"
+        yield f"  {'#' * heading.level} {brief(heading.trail[-1], 36)} (line {line})"
 
 
 def render_page(
@@ -4688,16 +4598,7 @@ def render_page(
         further = "" if limit else f" offset={first} with limit=1 gives more of it."
         remarks.append(f"Line {first} is too long, and is cut after {end - start:,} characters.{further}")
     if skip_lines(text, last) < bottom:
-        remarks.append(f"More: offset={last + 1}")
-        outline = list(islice((h for h in headings(text) if h.level <= 3), 0 if limit else 60))
-        lines = accumulate(
-            (text.count("\n", a, b) for a, b in zip([0, *(h.start for h in outline)], (h.start for h in outline))),
-            initial=1,
-        )
-        remarks += ["Outline:"] * bool(outline)
-        remarks += [
-            f"  {'#' * h.level} {brief(h.trail[-1], 36)} (line {n})" for h, n in zip(outline, islice(lines, 1, None))
-        ]
+        remarks += [f"More: offset={last + 1}", *([] if limit else outline(text))]
     return [f"{document.name} · lines {first}-{last} of {total} · rev {digest(document.data)}", *remarks], start, end
 
 
@@ -4718,6 +4619,20 @@ def show_images(app: App, places: Sequence[Place], room: int) -> tuple[list[str]
         for picture in pictures:
             blocks += [f"{place} · {picture.label} · {whole}" if picture.label else str(place), picture]
     return remarks, blocks
+
+
+def find_images(app: App, note: Place, targets: Sequence[str], most: int) -> tuple[list[Place], list[str]]:
+    """The first `most` images that a note's links lead to, and remarks on the others."""
+    by_name = cache(app.library.by_name)
+    found = {target: app.library.find_link(note.name, target, by_name) for target in targets[:200]}
+    places = list(dict.fromkeys(filter(None, found.values())))
+    missing = [target for target in found if not found[target]]
+    remarks = [f"Not shown: {brief(shown(target))}: no such file in the notes folder." for target in missing[:20]]
+    if places[most:]:
+        remarks += ["Images to read by their paths:", *(f"  {place}" for place in places[most:])]
+    if targets[200:]:
+        remarks.append(f"{len(targets) - 200:,} more images are linked; read a smaller range.")
+    return places[:most], remarks
 
 
 def list_versions(app: App, place: Place) -> list[str]:
@@ -4747,12 +4662,9 @@ def read_file(
     place = app.library.locate(path) if version else app.library.existing(path)
     if version == "list":
         return list_versions(app, place)
-    pictured = file_type(place.name) in IMAGE_TYPES and file_type(place.name) != "svg"
-    data = (
-        app.library.read_version(place, version)
-        if version
-        else read_bytes(place.path, MAX_IMAGE_BYTES if pictured else MAX_TEXT_BYTES)
-    )
+    pictured = is_bitmap(place.name)
+    most = MAX_IMAGE_BYTES if pictured else MAX_TEXT_BYTES
+    data = app.library.read_version(place, version) if version else read_bytes(place.path, most)
     if data is None:
         raise app.library.missing(place)
     if not version and (pictured or (image_kind(data) not in ("", "svg") and not guess_encoding(data))):
@@ -4761,18 +4673,9 @@ def read_file(
     document = Document(str(place), data)
     header, start, end = render_page(document, section, offset, limit, app.room)
     header += [f"This is version {version}, not the present text."] * bool(version)
-    text, by_name = document.text[start:end], cache(app.library.by_name)
+    text = document.text[start:end]
     targets = list(image_links(document.text, start, end)) if is_note(place.name) else []
-    found = {target: app.library.find_link(place.name, target, by_name) for target in targets[:200]}
-    places = list(dict.fromkeys(filter(None, found.values())))
-    attached = places[:MOST_IMAGES] if include_images else []
-    notes = [
-        f"Not shown: {brief(shown(target))}: no such file in the notes folder." for target in found if not found[target]
-    ][:20]
-    notes += ["Images to read by their paths:"] * (places != attached) + [
-        f"  {other}" for other in places[len(attached) :]
-    ]
-    notes += [f"{len(targets) - 200:,} more images are linked; read a smaller range."] * (len(targets) > 200)
+    attached, notes = find_images(app, place, targets, MOST_IMAGES if include_images else 0)
     room = app.room - len(to_wire([header, text, notes]))
     remarks, blocks = show_images(app, attached, room) if attached else ([], [])
     top = clipped(lines_reply(*header, *remarks, *notes)[0], app.room - len(to_wire(text)) - 2 * BLOCK_BYTES)
@@ -4792,6 +4695,11 @@ def store_image(app: App, note: Place, source: str, deadline: float) -> Place:
     return app.library.add_file(note, storable_kind(data).replace("jpeg", "jpg"), data)
 
 
+def embed_line(image: Place) -> str:
+    name = re.sub(r"[ #%&`()\[\]]", lambda found: f"%{ord(found[0]):02X}", image.name.rpartition("/")[2])
+    return f"![](assets/{name})\n"
+
+
 def save_with_images(app: App, place: Place, edit: Edit, images: Sequence[str]) -> tuple[Saved, list[str]]:
     if len(images) > MOST_SAVED_IMAGES or edit.mode == "restore":
         raise Refusal(
@@ -4809,12 +4717,9 @@ def save_with_images(app: App, place: Place, edit: Edit, images: Sequence[str]) 
             app.job.check()
         if not stored and not edit.content:
             raise Refusal(lines_reply("Nothing was saved.", *remarks)[0])
-        names = (
-            re.sub(r"[ #%&`()\[\]]", lambda c: f"%{ord(c[0]):02X}", image.name.rpartition("/")[2]) for image in stored
-        )
         if stored and file_type(place.name) in MARKDOWN_TYPES:
             gap = "\n" * (1 if edit.content.endswith("\n") else 2 if edit.content else 0)
-            edit = edit._replace(content=edit.content + gap + "".join(f"![](assets/{name})\n" for name in names))
+            edit = edit._replace(content=edit.content + gap + "".join(map(embed_line, stored)))
         return app.library.save(place, edit), remarks
     except Exception:
         for image in stored:
@@ -4864,7 +4769,7 @@ def save_file(app: App, path: str, content: str | None, images: Sequence[str], *
     if content is None and edit.mode == "overwrite" and images:
         raise Refusal('Overwriting needs `content`. To add an image to a note, use mode "append".')
     place = app.library.writable(path)
-    if file_type(place.name) in IMAGE_TYPES and file_type(place.name) != "svg" and edit.mode != "restore":
+    if is_bitmap(place.name) and edit.mode != "restore":
         raise Refusal(
             "`path` names the note, such as shots/login.md. Pictures go in `images`, and are stored beside it."
         )
@@ -4880,7 +4785,7 @@ def open_image(app: App, path: str) -> list[str]:
     place = app.library.existing(path)
     kind = image_kind(read_bytes(place.path, MAX_IMAGE_BYTES) or b"")
     # The system picks the program by the name, and an SVG may hold scripts.
-    if kind in ("", "svg") or file_type(place.path) not in IMAGE_TYPES or file_type(place.path) == "svg":
+    if kind in ("", "svg") or not is_bitmap(place.path):
         raise Refusal(f"{place} is not a picture that a viewer can safely open. Use open_containing_folder to show it.")
     reveal(place.path, select=False)
     return [f"Opened {place}."]
@@ -4892,27 +4797,20 @@ def open_containing_folder(app: App, path: str) -> list[str]:
     place = app.library.existing(path)
     is_folder = os.path.isdir(place.path)
     folder = place.path if is_folder else os.path.dirname(place.path)
-    if (
-        file_type(folder) in BUNDLE_TYPES
-        or re.search(r"\.\{[^/\\]*\}$", folder)
-        or os.path.exists(f"{folder}/Contents/Info.plist")
-    ):
-        raise Refusal(
-            f"{shown(os.path.basename(folder))} is an application, which opening would run. Open the folder above it."
-        )
+    shell_object = re.search(r"\.\{[^/\\]*\}$", folder)  # on Windows, a name that ends in a class id
+    if shell_object or file_type(folder) in BUNDLE_TYPES or os.path.exists(f"{folder}/Contents/Info.plist"):
+        name = shown(os.path.basename(folder))
+        raise Refusal(f"{name} is an application, which opening would run. Open the folder above it.")
     reveal(place.path, select=not is_folder)
     return [f"Opened the folder {'' if is_folder else 'of '}{str(place) or app.library.root}."]
 
 
 def own_command() -> list[str]:
     """How to start us again. The installed command is the quicker way, since Python keeps its bytecode."""
-    launchers = [sys.argv[0], sys.argv[0] + ".exe"] if __name__ == "memnook" else []
-    installed = [
-        path
-        for path in launchers
-        if base_name(os.path.basename(path)) in ("memnook", "memnook.exe") and os.path.isfile(path)
-    ]
-    return [os.path.abspath(word) for word in installed[:1] or (sys.executable, __file__)]
+    if __name__ == "memnook" and base_name(os.path.basename(sys.argv[0])) in ("memnook", "memnook.exe"):
+        for launcher in filter(os.path.isfile, (sys.argv[0], sys.argv[0] + ".exe")):
+            return [os.path.abspath(launcher)]
+    return [os.path.abspath(sys.executable), os.path.abspath(__file__)]
 
 
 def shell_line(words: Sequence[str]) -> str:
@@ -4933,9 +4831,6 @@ def review_reminder(app: App, pending: Sequence[Proposal]) -> str:
     return f"{counted(len(pending), 'proposal')} pending. {ways}"
 
 
-NO_MEMORY = f"There is no {MEMORY_FILE} yet. It is made when the user accepts a first proposal from memory_propose."
-
-
 @tool("Search memory", "memory", query=Text(required=True), limit=Whole("Default 5", 5, least=1, most=200))
 def memory_search(app: App, query: str, limit: int) -> list[str]:
     """Search remembered facts and skills. Call it first, before you answer or act on anything that may depend on the
@@ -4950,18 +4845,12 @@ def memory_search(app: App, query: str, limit: int) -> list[str]:
     ]
     sizes = accumulate(len(row.encode()) + 1 for row in rows)
     rows = [row for n, (row, size) in enumerate(zip(rows, sizes)) if not n or size < app.settings.search_bytes - 600]
-    unreviewed = (
-        [f"  proposal {p.id}: {brief(masked(p.text), 400)}" for p in app.memory.search_pending(query, pending)[:3]]
-        if pending
-        else []
-    )
+    matching = app.memory.search_pending(query, pending)[:3] if pending else []
+    unreviewed = [f"  proposal {p.id}: {brief(masked(p.text), 400)}" for p in matching]
     return lines_reply(
         f'{counted(len(rows), "hit")} for "{brief(query)}"'
         + ". Notes are not searched here: try search_files." * (not rows),
-        *(
-            f'No line has "{word}"; searched for its nearest spelling, "{better}".'
-            for word, better in asked.respelled.items()
-        ),
+        *spelling_remarks("line", asked.respelled),
         *rows,
         "Unreviewed proposals, which the user has not accepted:" * bool(unreviewed),
         *unreviewed,
@@ -5075,9 +4964,8 @@ def audit_report(app: App) -> tuple[list[str], int]:
     findings = audit_memory(app.memory)
     absent = NO_MEMORY * (not os.path.lexists(os.path.join(app.library.root, MEMORY_FILE)))
     listed = [f"- {finding}" for finding in findings[:200]]
-    return [f"{counted(len(findings), 'finding')} in the memory", absent, *listed, *curator_report(app.memory)], len(
-        findings
-    )
+    header = f"{counted(len(findings), 'finding')} in the memory"
+    return [header, absent, *listed, *curator_report(app.memory)], len(findings)
 
 
 @tool("Audit memory", "memory")
@@ -5098,15 +4986,11 @@ def memory_ledger(app: App, limit: int) -> list[str]:
     except Refusal as error:
         return lines_reply(f"The ledger is malformed or unreadable: {error}", *remarks)
     if not entries:
-        state = (
-            "is malformed: it has no ## entries"
-            if count_lines(text.strip()) > 1 or text.lstrip()[:1] not in "#"
-            else "has no entries yet"
-        )
+        more_than_a_title = count_lines(text.strip()) > 1 or text.lstrip()[:1] not in "#"
+        state = "is malformed: it has no ## entries" if more_than_a_title else "has no entries yet"
         return lines_reply(f"{LEDGER_FILE} {state}. Each accepted proposal adds one.", *remarks)
-    return lines_reply(
-        f"{LEDGER_FILE} · newest {len(entries[:limit])} of {len(entries)}", *chain(*entries[:limit]), *remarks
-    )
+    header = f"{LEDGER_FILE} · newest {len(entries[:limit])} of {len(entries)}"
+    return lines_reply(header, *chain(*entries[:limit]), *remarks)
 
 
 TOOLS = (
@@ -5127,11 +5011,8 @@ def call_tool(app: App, chosen: Tool, arguments: object, job: Job) -> Sequence[s
     try:
         return chosen.run(app, **chosen.bind(arguments))
     except OSError as error:
-        name = (
-            f" on {shown(os.path.basename(os.fsdecode(error.filename2 or error.filename)))}"
-            if isinstance(error.filename, str)
-            else ""
-        )
+        path = error.filename2 or error.filename
+        name = f" on {shown(os.path.basename(path))}" if isinstance(path, str) else ""
         cure = "Nothing was lost. Check free space and permissions, close any program that holds the file, and retry."
         raise Refusal(f"{chosen.name} failed{name}: {explain(error)}. {cure}") from None
 
@@ -5169,11 +5050,9 @@ def log(text: str) -> None:
 
 
 def is_id(value: object) -> bool:
-    return (
-        type(value) is int
-        or (isinstance(value, str) and len(value) <= 200)
-        or (isinstance(value, float) and math.isfinite(value))
-    )
+    if isinstance(value, str):
+        return len(value) <= 200
+    return type(value) is int or (isinstance(value, float) and math.isfinite(value))
 
 
 def id_of(message: object) -> Any:
@@ -5202,6 +5081,8 @@ def parse_line(line: bytes) -> Any:
         return json.loads(line.decode("utf-8-sig"), parse_constant=int)  # which refuses NaN and Infinity
     except RecursionError:
         raise Fault(BAD_REQUEST, f"The JSON is nested more than {MAX_JSON_DEPTH} deep.") from None
+    except MemoryError:
+        raise Fault(BAD_REQUEST, "There is not enough memory for this request. Send it in parts.") from None
     except ValueError as error:
         raise Fault(PARSE_ERROR, f"The line is not JSON in UTF-8: {brief(str(error), 200)}") from None
 
@@ -5249,9 +5130,7 @@ class Server:
             tail = (tail + more)[-100:]
         key = rb'"id": ?(0|[1-9]\d{0,17}|"[a-zA-Z0-9_-]{1,50}")'
         found = re.match(rb"\{[^{]*?" + key + b",", head[:200]) or re.search(key + rb"\}\s*$", tail)
-        fault = Fault(
-            BAD_REQUEST, f"The request is over the limit of {MAX_REQUEST_BYTES >> 20} MB. Send the text in parts."
-        )
+        fault = Fault(BAD_REQUEST, f"The request is over the limit of {MAX_REQUEST_BYTES >> 20} MB. Send it in parts.")
         self.send(fault.reply(json.loads(found[1]) if found else None))
 
     def receive(self, message: Any) -> None:
@@ -5317,11 +5196,8 @@ class Server:
                 raise Fault(BAD_REQUEST, f"The JSON is nested more than {MAX_JSON_DEPTH} deep.")
             if not isinstance(message.get("params"), (dict, type(None))):
                 raise Fault(BAD_PARAMS, '"params" must be an object.')
-            return {
-                "jsonrpc": "2.0",
-                "id": key,
-                "result": self.result(message["method"], member(message, "params"), job),
-            }
+            result = self.result(message["method"], member(message, "params"), job)
+            return {"jsonrpc": "2.0", "id": key, "result": result}
         except Fault as fault:
             return fault.reply(key)
         except Cancelled:
@@ -5383,10 +5259,7 @@ class Server:
             from traceback import format_exc
 
             log(format_exc())
-            reply, failed = (
-                [f"{name} met an internal error ({type(error).__name__}); the host's log has the details."],
-                True,
-            )
+            reply, failed = [f"{name} met an internal error ({type(error).__name__}); see the host's log."], True
         job.check()
         return {"content": content_blocks(reply, self.app.room), "isError": failed}
 
@@ -5403,14 +5276,10 @@ DESKTOP_VARIABLES = ["DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "XDG_RUNTIME_DI
 STANDING_INSTRUCTION = (
     "At the start of every chat call memnook's memory_get, and search memnook before answering about my past."
 )
-LIKELY_FOLDERS = (
-    *("OneDrive*", "Dropbox", "Google Drive", "My Drive", "iCloudDrive", "Library/CloudStorage/OneDrive*"),
-    *(
-        "Library/CloudStorage/Dropbox",
-        "Library/CloudStorage/GoogleDrive*/My Drive",
-        "Library/Mobile Documents/com~apple~CloudDocs",
-    ),
-)
+SYNCED_FOLDERS = (
+    "OneDrive*|Dropbox|Google Drive|My Drive|iCloudDrive|Library/CloudStorage/OneDrive*|Library/CloudStorage/Dropbox"
+    "|Library/CloudStorage/GoogleDrive*/My Drive|Library/Mobile Documents/com~apple~CloudDocs"
+).split("|")
 
 
 class Host(NamedTuple):
@@ -5837,52 +5706,38 @@ def likely_folders() -> list[str]:
     flatpak, snap = home(".var/app/md.obsidian.Obsidian/config"), home("snap/obsidian/current/.config")
     lists = [f"{folder}/obsidian/obsidian.json" for folder in (named["apps"], flatpak, snap)]
     lists += [home(".dropbox/info.json"), f"{named['apps']}/Dropbox/info.json", f"{named['local']}/Dropbox/info.json"]
-    vaults, synced = (
-        list[str](),
-        [os.environ.get(name, "") for name in ("OneDrive", "OneDriveConsumer", "OneDriveCommercial")],
-    )
+    vaults = list[str]()
+    synced = [os.environ.get(name, "") for name in ("OneDrive", "OneDriveConsumer", "OneDriveCommercial")]
     for path in lists:
         with suppress(OSError, Refusal, ValueError, AttributeError, TypeError, KeyError):
             listed = json.loads(read_bytes(path) or b"{}")
-            (vaults if "vaults" in listed else synced).extend(
-                str(item["path"]) for item in listed.get("vaults", listed).values()
-            )
-    synced += matching_paths("{home}/" + pattern for pattern in LIKELY_FOLDERS)
+            paths = [str(item["path"]) for item in listed.get("vaults", listed).values()]
+            (vaults if "vaults" in listed else synced).extend(paths)
+    synced += matching_paths("{home}/" + pattern for pattern in SYNCED_FOLDERS)
     synced += ["G:\\My Drive", "G:\\我的云端硬盘"] * (system_name() == "windows")
-    folders = [
-        *filter(os.path.isdir, vaults),
-        *(os.path.join(top, "memdrive") for top in filter(os.path.isdir, synced)),
-    ]
-    return list(dict.fromkeys(map(os.path.normpath, [*folders, home("memdrive")])))
+    inside = [os.path.join(top, "memdrive") for top in filter(os.path.isdir, synced)]
+    return list(dict.fromkeys(map(os.path.normpath, [*filter(os.path.isdir, vaults), *inside, home("memdrive")])))
 
 
 def start_fault(entry: Mapping[str, Any]) -> str:
     """Start an entry as a host would, with little environment and from elsewhere. Returns what went wrong, or ""."""
     import subprocess
 
+    if not entry.get("command"):
+        return "it has no command"
     kept = ("HOME", "PATH", "USERPROFILE", "SYSTEMROOT", "APPDATA", "LOCALAPPDATA", "TEMP")
-    env = {
-        **{name: os.environ[name] for name in kept if name in os.environ},
-        **{k: str(v) for k, v in member(entry, "env").items()},
-    }
+    env = {name: os.environ[name] for name in kept if name in os.environ}
+    env.update((name, str(value)) for name, value in member(entry, "env").items())
+    words, folder = entry_words(entry), entry.get("cwd") or os.path.abspath(os.sep)
     hello = {"protocolVersion": HANDSHAKE_VERSIONS[0], "capabilities": {}, "clientInfo": SERVER_INFO}
     request = to_wire({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello}) + b"\n"
     try:
-        done = subprocess.run(
-            entry_words(entry),
-            input=request,
-            capture_output=True,
-            env=env,
-            cwd=entry.get("cwd") or os.path.abspath(os.sep),
-            timeout=20,
-            check=False,
-        )
+        done = subprocess.run(words, input=request, capture_output=True, env=env, cwd=folder, timeout=20)
     except (OSError, ValueError, TypeError, subprocess.TimeoutExpired) as error:
-        return f"it does not start: {getattr(error, 'filename', None) or entry_words(entry)[0]}: {explain(error)}"
+        return f"it does not start: {getattr(error, 'filename', None) or words[0]}: {explain(error)}"
     if done.returncode or not re.match(rb'\{.*"serverInfo":\{"name":"memnook"', done.stdout):
-        return "it does not start: " + brief(
-            done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "no answer", 400
-        )
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        return f"it does not start: {brief(last_line, 400) or 'no answer'}"
     return ""
 
 
@@ -6159,9 +6014,7 @@ def change_entry(config: Config, name: str, folder: str, options: Namespace) -> 
     entry = new_entry(config.host, folder, asked_limits(options), present or {})
     if re.search(config.host.expands, " ".join([folder, *entry_words(entry)])):
         raise Refusal(f"{config.host.title} would read the $ in these paths as a variable. Use paths without one.")
-    config.merge(
-        [name], present, {**entry, "cwd": None} if present else entry
-    )  # with full paths, cwd can only go stale
+    config.merge([name], present, {**entry, "cwd": None} if present else entry)  # a cwd could only go stale
     if config.document.data != before:
         say(f'  + "{name}": ' + json.dumps(entry, indent=2, ensure_ascii=False).replace("\n", "\n    "), "green")
 
@@ -6297,11 +6150,10 @@ def check_hosts(_: App) -> Iterator[tuple[str, str]]:
             connected, fault = True, start_fault(entry)
             if str(entry.get("enabled")).lower() == "false" or entry.get("disabled") is True:
                 yield "warn", f'{host.title}, "{key}": switched off. Remove its `enabled` or `disabled` setting.'
-                continue
-            yield (
-                "FAIL" if fault else "ok",
-                f'{host.title}, "{key}": ' + (f"{fault.rstrip('.')}. {cure}" if fault else "starts"),
-            )
+            elif fault:
+                yield "FAIL", f'{host.title}, "{key}": {fault.rstrip(".")}. {cure}'
+            else:
+                yield "ok", f'{host.title}, "{key}": starts'
     if not connected:
         yield "FAIL" if any(map(is_installed, HOSTS.values())) else "warn", "No host has a memnook entry. Run `setup`."
 
@@ -6321,6 +6173,43 @@ def doctor_command(app: App, options: Namespace) -> int:
     return int(failed or bool(options.misconfigured))
 
 
+def passes(app: App, chosen: Tool, expected: str, **arguments: object) -> bool:
+    try:
+        reply = run_tool(app, chosen, **arguments)
+    except Refusal as refusal:
+        reply = f"Refused: {refusal}"
+    if good := bool(re.search(expected, reply)):
+        say(f"ok   {chosen.name}: {brief(reply.splitlines()[0], 60)}")
+    else:
+        say(f"FAIL {chosen.name}: {brief(reply, 400)}", "red")
+    return good
+
+
+def try_every_tool(scratch: str) -> list[bool]:
+    env = {"MEMNOOK_CACHE_DIR": f"{scratch}/cache", "MEMNOOK_IMAGE_MAX_SIDE": "4", TOKEN_VARIABLE: "self-test"}
+    app = App(read_settings(env)._replace(root=f"{scratch}/notes"))
+    write_file(f"{scratch}/dot.png", encode_png(Raster(8, 8, [bytes(range(64))] * 3)))
+    write_file(f"{scratch}/notes/{MEMORY_FILE}", STARTER_MEMORY.encode())
+    write_file(f"{scratch}/notes/skills/brew/SKILL.md", b"---\ndescription: Brew tea\n---\n")
+    results = [
+        passes(app, save_file, "Image saved", path="茶.md", content="周五买乌龙茶", images=f"{scratch}/dot.png"),
+        passes(app, search_files, r"\n1\. 茶.md:1", keyword="什么时候买乌龙"),
+        passes(app, read_file, r"(?s)周五买乌龙茶.*preview at 4×4", path="茶.md"),
+        passes(app, list_directory, "茶.md"),
+        passes(app, memory_propose, "proposal [0-9a-f]{8}", text="Likes oolong"),
+        passes(app, memory_write, "Remembered", text="Drinks tea daily", token="self-test"),
+        passes(app, memory_search, r"\n1\. MEMORY.md:4", query="drinking"),
+        passes(app, memory_get, "Drinks tea daily"),
+        passes(app, skill_list, "Brew tea"),
+        passes(app, memory_ledger, "Drinks tea daily"),
+        passes(app, memory_audit, "^0 findings"),
+        passes(app, open_image, "^Refused: .* not a picture", path="茶.md"),  # a self-test opens no window
+        passes(app, open_containing_folder, "^Refused: .* outside", path=".."),
+    ]
+    app.index.store.close()
+    return results
+
+
 def selftest_command(app: App, _: Namespace) -> int:
     from tempfile import TemporaryDirectory
 
@@ -6330,54 +6219,12 @@ def selftest_command(app: App, _: Namespace) -> int:
     say(no_folder_yet(app) or f"{counted(len(files), 'file')}, {counted(len(notes), 'note')}")
     say(f"Tools: {', '.join(offered_tools(app.settings))}")
     word = min(notes, default="notes").rpartition("/")[2]
-    trials: list[tuple[App, Tool, dict[str, object], str]] = [
-        (app, search_files, {"keyword": word}, "^[1-9]" if notes else "^")
-    ]
-    failed = False
+    results = [passes(app, search_files, "^[1-9]" if notes else "files match", keyword=word)]
+    say("In a temporary folder (the last two must refuse):")
     with TemporaryDirectory() as scratch:
-        trial = App(
-            read_settings({"MEMNOOK_CACHE_DIR": f"{scratch}/cache", TOKEN_VARIABLE: "self-test"})._replace(
-                root=f"{scratch}/notes", max_side=4
-            )
-        )
-        write_file(f"{scratch}/dot.png", encode_png(Raster(8, 8, [bytes(range(64))] * 3)))
-        write_file(f"{scratch}/notes/{MEMORY_FILE}", STARTER_MEMORY.encode())
-        write_file(f"{scratch}/notes/skills/brew/SKILL.md", b"---\ndescription: Brew tea\n---\n")
-        trials += [
-            (
-                trial,
-                save_file,
-                {"path": "茶.md", "content": "周五买乌龙茶", "images": f"{scratch}/dot.png"},
-                "Image saved",
-            ),
-            (trial, search_files, {"keyword": "什么时候买乌龙"}, r"\n1\. 茶.md:1"),
-            (trial, read_file, {"path": "茶.md"}, r"(?s)周五买乌龙茶.*preview at 4×4"),
-            (trial, list_directory, {}, "茶.md"),
-            (trial, memory_propose, {"text": "Likes oolong"}, "proposal [0-9a-f]{8}"),
-            (trial, memory_write, {"text": "Drinks tea daily", "token": "self-test"}, "Remembered"),
-            (trial, memory_search, {"query": "drinking"}, r"\n1\. MEMORY.md:4"),
-            (trial, memory_get, {}, "Drinks tea daily"),
-            (trial, skill_list, {}, "Brew tea"),
-            (trial, memory_ledger, {}, "Drinks tea daily"),
-            (trial, memory_audit, {}, "^0 findings"),
-            (trial, open_image, {"path": "茶.md"}, "^Refused: .* not a picture"),  # a self-test opens no window
-            (trial, open_containing_folder, {"path": ".."}, "^Refused: .* outside"),
-        ]
-        for subject, chosen, arguments, expected in trials:
-            try:
-                reply = run_tool(subject, chosen, **arguments)
-            except Refusal as refusal:
-                reply = f"Refused: {refusal}"
-            good = re.search(expected, reply)
-            say(
-                f"{'ok  ' if good else 'FAIL'} {chosen.name}"
-                + f": {reply.splitlines()[0]}" * (subject is app or not good),
-                "" if good else "red",
-            )
-            failed |= not good
-        trial.index.store.close()
-    say("The self-test failed." if failed else "The self-test passed.")
-    return int(failed)
+        results += try_every_tool(scratch)
+    say("The self-test passed." if all(results) else "The self-test failed.")
+    return int(not all(results))
 
 
 COMMANDS = {  # each with its least and most words, and its own options

@@ -1,4 +1,4 @@
-"""Test pictures, made from nothing and the same every time, and ways to judge what comes back. Benchmarks use it too."""
+"""Test pictures, made from nothing and the same every time, and ways to judge what comes back."""
 
 import base64
 import io
@@ -99,7 +99,7 @@ def padded(data, size):
 
 
 def plain_png(width, height, pixel, rows=None):
-    """One colour (grey, RGB or RGBA bytes) at any size, in little memory. It holds `rows` rows, whatever it declares."""
+    """One colour (grey, RGB or RGBA bytes) at any size, in little memory. It has `rows` rows, whatever it declares."""
     packer, row = zlib.compressobj(1), b"\0" + pixel * width
     body = b"".join(packer.compress(row) for _ in range(height if rows is None else rows)) + packer.flush()
     return png_file([png_header(width, height, 8, {1: 0, 3: 2, 4: 6}[len(pixel)]), (b"IDAT", body), (b"IEND", b"")])

@@ -20,7 +20,7 @@ NOTE = "".join(f"line {n} of the note\n" for n in range(3000))
 # Pauses in the middle of each write, so that many of the kills land there.
 SLOW = WATCH + "def before(name): name in ('write', 'fsync', 'replace', 'link') and time.sleep(0.001)\n"
 IN_PLACE = """
-def write_file(path, data, old=None, like=""):
+def write_file(path, data, old=None, **_):
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with server.open(path, "wb") as file:
         file.write(data)

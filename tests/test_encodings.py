@@ -170,6 +170,12 @@ def test_the_second_byte_of_a_gbk_character_is_not_a_letter(client, root):
     assert (root / "a.md").read_bytes() == "门診记录 🌧 完\n".encode("gb18030")
 
 
+def test_among_mixed_line_ends_a_replacement_keeps_those_it_found(client, root):
+    write(root, {"a.md": "a\r\nb\r\nc\nd\r\n"})
+    client.call("save_file", path="a.md", mode="replace", old_text="c\nd", content="c\ne")
+    assert (root / "a.md").read_bytes() == b"a\r\nb\r\nc\ne\r\n"
+
+
 @pytest.mark.parametrize("form", ["UTF-8 with BOM", "UTF-16LE"])
 def test_a_file_that_holds_only_a_bom_is_empty_and_keeps_it(client, root, form):
     write(root, {"a.md": stored("", form)})

@@ -57,7 +57,7 @@ def test_every_depth_filter_and_interlacing_of_a_png_is_decoded_exactly(start, r
         assert sent(read(client, data)) == [data], case
         shown = preview(read(client, padded(data, 100_000)))  # too many bytes, but few pixels: nothing need be lost
         solid = image.getchannel("A").point(lambda alpha: 255 * (alpha == 255))
-        if (colour, depth, transparent) == (0, 1, True):  # may be white on nothing, which is given a dark ground
+        if depth == 1 and transparent:  # may be pale marks on nothing, which is given a dark ground
             assert len(shown.getcolors()) == 2, case
             assert worst_difference(Image.composite(image.convert("RGB"), shown, solid), shown) == 0, case
         else:

@@ -74,7 +74,7 @@ def test_a_proposal_stands_beside_what_it_replaces_or_resembles(review, client, 
     propose(client, "Meets on Friday", replaces="Tuesday", source="cursor", evidence="daily/a.md")
     propose(client, "对花生和虾过敏")
     with review() as terminal:
-        assert re.search(r"(?s)meeting is on Tuesday.*Meets on Friday.*cursor.*daily/a\.md", answer(terminal, "s"))
+        assert re.search(r"(?s)Meets on Friday.*meeting is on Tuesday.*cursor.*daily/a\.md", answer(terminal, "s"))
         shown = answer(terminal, "s")
         assert "对花生过敏" in shown and "Tuesday" not in shown
 

@@ -65,8 +65,8 @@ TEXTS = {
 # For each kind of work: the files that hold the text, and the call.
 WORK = {
     "read": (["a.md"], "read_file", {"path": "a.md", "section": "Top"}),
-    "edit": (["a.md"], "save_file", {"path": "a.md", "mode": "overwrite", "section": "Last", "content": "new"}),
     "search": (["a.md"], "search_files", {"keyword": "quince"}),
+    "edit": (["a.md"], "save_file", {"path": "a.md", "mode": "overwrite", "section": "Last", "content": "new"}),
     "propose": (["MEMORY.md", "memory/inbox.md"], "memory_propose", {"text": "Likes quince jam"}),
     "audit": (["MEMORY.md", "memory/inbox.md", "skills/s/SKILL.md"], "memory_audit", {}),
 }
