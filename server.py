@@ -1029,7 +1029,7 @@ class Library:
         return Refusal(f"{place or 'The notes folder'} does not exist. {advice}")
 
     def listings(
-        self, failed: dict[str, str], *, hidden: bool = False
+        self, failed: dict[str, str], *, hidden: bool = False, watch: Callable[[str], object] = len
     ) -> Iterator[tuple[str, list[os.DirEntry[str]], list[os.DirEntry[str]]]]:
         """Each folder's name with its regular files and its other entries, following no link.
 
@@ -1039,6 +1039,7 @@ class Library:
         folders = [""] if os.path.isdir(root) else []
         while folders:
             prefix, descriptor = folders.pop(), None
+            watch(f"{root}/{prefix}")
             try:
                 if sys.platform != "win32":  # each stat is then spared the way down from the root
                     descriptor = os.open(f"{root}/{prefix}", os.O_RDONLY | os.O_DIRECTORY)
@@ -1060,13 +1061,18 @@ class Library:
     def names(self) -> Iterator[str]:
         return (prefix + entry.name for prefix, files, others in self.listings({}) for entry in files + others)
 
-    def walk(self, *avoided: str) -> tuple[dict[str, Stamp], dict[str, str]]:
-        """Every file that search covers, with its stamp; and what had to be passed over, with the reason."""
+    def walk(self, *avoided: str, watch: Callable[[str], object] = len) -> tuple[dict[str, Stamp], dict[str, str]]:
+        """Every file that search covers, with its stamp; and what had to be passed over, with the reason.
+
+        `watch` is told of each folder before it is listed, and of each file that can be changed by another name.
+        """
         root, files, skipped = self.root, dict[str, Stamp](), dict[str, str]()
-        for prefix, regular, others in self.listings(skipped):
+        for prefix, regular, others in self.listings(skipped, watch=watch):
             for entry in regular:
                 try:
-                    files[prefix + entry.name] = stamp_of(entry.stat())
+                    files[prefix + entry.name] = stamp_of(status := entry.stat())
+                    if status.st_nlink > 1:
+                        watch(f"{root}/{prefix}{entry.name}")
                 except OSError as error:
                     skipped[prefix + entry.name] = explain(error)
             for entry in others:
@@ -1330,6 +1336,13 @@ def big(data: bytes) -> int:
 
 def little(data: bytes | bytearray) -> int:
     return int.from_bytes(data, "little")
+
+
+def native(kind: str, little_endian: bytes) -> array[int]:
+    numbers = array(kind, little_endian)
+    if sys.byteorder == "big":
+        numbers.byteswap()
+    return numbers
 
 
 def lanes(samples: bytes | bytearray) -> int:
@@ -1669,10 +1682,7 @@ class Palette(dict[int, int]):
     @staticmethod
     def keys_of(planes: Sequence[bytes]) -> array[int]:
         red, green, blue = (lanes(plane.translate(bit_field(3, 5))) for plane in planes)
-        keys = array("H", (red << 10 | green << 5 | blue).to_bytes(2 * len(planes[0]), "little"))
-        if sys.byteorder == "big":
-            keys.byteswap()
-        return keys
+        return native("H", (red << 10 | green << 5 | blue).to_bytes(2 * len(planes[0]), "little"))
 
     def __missing__(self, key: int) -> int:
         node, colour = 1, self.examples.get(key) or [8 * (key >> shift & 31) + 4 for shift in (10, 5, 0)]
@@ -2498,6 +2508,7 @@ FUNCTION_WORDS = set(
 )
 # Weights in a query; all else weighs 1.
 BIGRAM, GRAM, FUNCTION_WORD, NUMBER_PART, LABEL, RESPELLED = 0.6, 0.25, 0.4, 0.15, 0.25, 0.7
+ACCENTED = 5  # shared among a word's letters: the shorter the word, the more its accents tell
 K1, B = 1.2, 0.75
 ENOUGH_OF_QUERY, ENOUGH_OF_BEST = 0.4, 0.5  # what a note with only fragments of the query must score, as shares
 LONGEST_WORD, OVERLONG = 40, "=…"
@@ -2510,7 +2521,7 @@ STEPS, LOWEST_TF, MOST_TF = 12, 85, 64
 TF_CODES = bytes([0] + [LOWEST_TF + round(STEPS * math.log2(min(tf, MOST_TF))) for tf in range(1, 256)])
 SATURATION = bytes(LOWEST_TF) + bytes(round(255 / (1 + 2 ** ((145 - n) / STEPS))) for n in range(LOWEST_TF, 256))
 PRESENT = b"\0" + b"\xff" * 255
-FLAT, RECENT_BYTES = SATURATION.translate(PRESENT), 16 << 20
+FLAT, RECENT_BYTES = SATURATION.translate(PRESENT), 8 << 20
 SCORE_UNIT = 128 * 255 / (1 + K1)  # what one point of BM25 comes to in a lane
 SPARSE, DENSE = b"s", b"d"  # postings: a note's number for each occurrence, or a byte for each note
 PUNCTUATION = bytes(byte if chr(byte).isalnum() or byte > 127 or byte in b"+#" else 32 for byte in range(256))
@@ -2736,7 +2747,7 @@ class Query:
                 self.add_word(piece[:LONGEST_WORD], NUMBER_PART if minor else 1, anchor=not minor, whole_only=minor)
             for other in others:
                 self.add_word(other, 1, whole_only=True)
-            self.weights.update(dict.fromkeys(accented(word), 1))
+            self.weights.update(dict.fromkeys(accented(word), ACCENTED / len(word)))
         for run in runs:
             self.weights.update(dict.fromkeys(run, 1), **dict.fromkeys(grams(run, 2), BIGRAM))
             self.anchors.update(grams(run, 2) or [run])
@@ -2803,25 +2814,36 @@ class Impact(NamedTuple):
 
     users: int
     rare: dict[int, int]  # by the text's number, for a rare term
-    common: int  # else for all texts at once, each in a 32-bit lane
-    holders: int  # with a mask, a byte a text
+    common: int  # else for all texts at once, a byte each
+
+
+@lru_cache(2)
+def quarter_masks(count: int) -> list[int]:
+    return [little(b"\xff\0\0\0" * count) << 8 * first for first in range(4)]
 
 
 def summed(
     impacts: Mapping[str, Impact], worth: Mapping[str, float], anchors: set[str], size: int
 ) -> tuple[array[int], int]:
-    """Each text's BM25 score, and a mask of the texts that have an anchor."""
-    total, anchored, rest, marks = 0, 0, array("I", bytes(4 * size)), bytearray(size)
-    for term, value in worth.items():
-        (_, rare, common, holders), factor, is_anchor = impacts[term], math.ceil(128 * value), term in anchors
-        if common:
-            total += factor * common
-            anchored |= holders if is_anchor else 0
-        for number, level in rare.items():
-            rest[number] += factor * level
-            marks[number] |= is_anchor
-    total += int.from_bytes(rest, sys.byteorder)
-    return array("I", total.to_bytes(4 * size, sys.byteorder)), anchored | little(marks)
+    """Each text's BM25 score, and a mask of the texts that have an anchor.
+
+    Common terms are added up for every fourth text at a time, which leaves each sum a lane of 32 bits.
+    """
+    masks, totals, anchored = quarter_masks(size // 4 + 1), [0] * 4, 0
+    factors = {term: math.ceil(128 * value) for term, value in worth.items()}
+    for term, factor in factors.items():
+        if common := impacts[term].common:
+            totals = [total + factor * (common & mask) for total, mask in zip(totals, masks)]
+            anchored |= common if term in anchors else 0
+    scores, marks = array("I", bytes(4 * size)), bytearray(size)
+    for first, total in enumerate(totals):
+        scores[first::4] = native("I", (total >> 8 * first).to_bytes(4 * len(range(first, size, 4)), "little"))
+    for term, factor in factors.items():
+        for number, level in impacts[term].rare.items():
+            scores[number] += factor * level
+        for number in impacts[term].rare if term in anchors else ():
+            marks[number] = 1
+    return scores, anchored | little(marks)
 
 
 class Corpus:
@@ -2834,6 +2856,7 @@ class Corpus:
         self.alive = bytearray()  # 255, or 0 for a text that has been replaced or removed
         self.count = self.total_length = 0
         self.recent: dict[str, Impact] = {}
+        self.norms, self.packed = bytearray(), (0, 0)  # each text's K; that and `alive` as integers
 
     def extend(self, lengths: Sequence[int], look_up: Callable[[Sequence[str]], Mapping[str, bytes]]) -> None:
         self.recent.clear()
@@ -2868,30 +2891,31 @@ class Corpus:
                 tally(codes, first, data[1:])
         return codes
 
-    def impact(self, postings: Sequence[tuple[int, bytes]], norms: bytearray, saturation: bytes) -> Impact:
+    def impact(self, postings: Sequence[tuple[int, bytes]], saturation: bytes) -> Impact:
         size = len(self.alive)
         if all(data[:1] == SPARSE for _, data in postings) and sum(len(data) for _, data in postings) <= size // 20:
             counts = Counter([first + n for first, data in postings for n in array("H", data[1:])])
-            rare = {n: saturation[TF_CODES[min(tf, 255)] + norms[n]] for n, tf in counts.items() if self.alive[n]}
-            return Impact(len(rare), rare, 0, 0)
-        codes = little(self.spread(postings).translate(TF_CODES))
-        codes &= little(self.alive) if self.count < size else -1
-        levels = (codes + little(norms)).to_bytes(size, "little").translate(saturation)
-        wide = int.from_bytes(levels.decode("latin-1").encode("utf-32")[4:], sys.byteorder)
-        return Impact(size - levels.count(0), {}, wide, codes)
+            norms, alive = self.norms, self.alive
+            rare = {n: saturation[TF_CODES[tf if tf < 256 else 255] + norms[n]] for n, tf in counts.items() if alive[n]}
+            return Impact(len(rare), rare, 0)
+        codes = (little(self.spread(postings).translate(TF_CODES)) & self.packed[1]) + self.packed[0]
+        levels = codes.to_bytes(size, "little").translate(saturation)
+        return Impact(size - levels.count(0), {}, little(levels))
 
     def impacts(self, terms: Sequence[str]) -> dict[str, Impact]:
         """What each term does for each text. The latest are kept, since questions share their commonest terms."""
         found = self.postings(term for term in terms if term not in self.recent)
-        norms = self.length_codes.translate(length_norms(length_code(self.total_length // (self.count or 1))))
+        if not self.recent:  # the texts have changed
+            self.norms = self.length_codes.translate(length_norms(length_code(self.total_length // (self.count or 1))))
+            self.packed = little(self.norms), little(self.alive)
         impacts = {}
         for term in terms:
             impact = self.recent.pop(term, None)
             if impact is None and term in found:  # a name counts the same however long its note is
-                impact = self.impact(found[term], norms, FLAT if term[0] == "!" else SATURATION)
+                impact = self.impact(found[term], FLAT if term[0] == "!" else SATURATION)
             if impact and impact.users:
                 impacts[term] = self.recent[term] = impact
-        for term in list(islice(self.recent, max(0, len(self.recent) - RECENT_BYTES // (5 * len(norms) + 2000)))):
+        for term in list(islice(self.recent, max(0, len(self.recent) - RECENT_BYTES // (2 * len(self.norms) + 2000)))):
             del self.recent[term]
         return impacts
 
@@ -3024,6 +3048,10 @@ ATTACHMENTS = (
 )
 ALWAYS_WALK_FILES, FRESH_SECONDS, PATIENCE_SECONDS = 2_000, 2, 10
 OPEN_FLAGS = sum(getattr(os, flag, 0) for flag in ("O_BINARY", "O_NOFOLLOW", "O_NONBLOCK"))
+LOCAL_DISK = (
+    rb"(?m)^\d+ \d+ (\d+):(\d+) .* - (?:ext[234]|xfs|btrfs|f2fs|zfs|tmpfs|overlay) "  # in proc_pid_mountinfo(5)
+)
+CHANGES = 0xFCE  # inotify: a file is written, closed, moved, made or deleted, or its attributes change
 UNSURE: Stamp = (-1, 0, 0, 0)
 IN_CLOUD, BINARY, TOO_LONG = "not downloaded from the cloud", "binary", "only the start is indexed"
 CONFLICT_COPY = (
@@ -3195,6 +3223,50 @@ class Segment:
         return {term: parts[part][term] for term, part in homes.items() if term in parts[part]}
 
 
+class Watcher:
+    """Linux tells of changes on local disks (inotify(7)). While it has told of none, a search needs no walk."""
+
+    def __init__(self) -> None:
+        self.descriptor, self.complete = -1, False
+        self.system: Any = None  # the C library
+        self.disks: set[int] = set()
+        self.top: os.stat_result | None = None
+
+    def begin(self, root: str) -> None:
+        """Called before a walk, which then calls `watch`."""
+        self.complete = False
+        if sys.platform == "linux":
+            with suppress(OSError, ImportError, AttributeError):
+                if self.descriptor < 0:
+                    from ctypes import CDLL
+
+                    with open("/proc/self/mountinfo", "rb") as mounts:
+                        self.disks = {os.makedev(int(a), int(b)) for a, b in re.findall(LOCAL_DISK, mounts.read())}
+                    self.system = CDLL(None)
+                    self.descriptor = self.system.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+                with suppress(BlockingIOError):
+                    while os.read(self.descriptor, 1 << 16):
+                        pass
+                self.top, self.complete = os.stat(root), True
+
+    def watch(self, path: str) -> None:
+        if self.complete:
+            self.complete = False
+            with suppress(OSError):
+                local = os.stat(path).st_dev in self.disks
+                self.complete = local and self.system.inotify_add_watch(self.descriptor, os.fsencode(path), CHANGES) > 0
+
+    def is_quiet(self, root: str) -> bool:
+        if self.complete and self.top:
+            self.complete = False
+            with suppress(OSError):
+                try:
+                    os.read(self.descriptor, 1 << 12)
+                except BlockingIOError:
+                    self.complete = os.path.samestat(self.top, os.stat(root))
+        return self.complete
+
+
 def is_settled(stamp: Stamp, now: int) -> bool:
     """Clocks are coarse: a file written just now could be written again without its stamp changing."""
     changed = stamp[2] or stamp[1]
@@ -3212,7 +3284,7 @@ def is_text(name: str) -> bool:
 
 class Index:
     def __init__(self, library: Library, settings: Settings) -> None:
-        self.library, self.settings = library, settings
+        self.library, self.settings, self.watcher = library, settings, Watcher()
         self.start_over("")
 
     def start_over(self, root: str) -> None:
@@ -3221,7 +3293,7 @@ class Index:
         self.store = Cache(os.path.join(self.settings.cache_dir, name))
         self.files: dict[str, Stamp] = {}
         self.skipped: dict[str, str] = {}
-        self.next_walk = 0.0
+        self.next_walk, self.watcher.complete = 0.0, False
         self.tidyings = 0  # rounds of `tidy` that are due
         self.seen: set[int] = set()  # segments that we have had, or tried to load
         self.queue: dict[str, None] = {}  # files still to be read
@@ -3242,13 +3314,14 @@ class Index:
         self.segments.append(segment)
         self.corpus.extend([entry.length for entry in segment.entries], segment.look_up)
         for number, entry in enumerate(segment.entries, len(self.entries)):
-            if entry.name in self.files and (still_holds(entry, self.files[entry.name]) or fresh):
-                self.forget(entry.name)
-                self.numbers[entry.name] = number
+            name = entry.name
+            if (holds := still_holds(entry, self.files.get(name))) or (fresh and name in self.files):
+                self.forget(name)
+                self.numbers[name] = number
                 if entry.trouble:
-                    self.troubles[entry.name] = entry.trouble
-                if not still_holds(entry, self.files[entry.name]):
-                    self.doubtful.add(entry.name)
+                    self.troubles[name] = entry.trouble
+                if not holds:
+                    self.doubtful.add(name)
             else:
                 self.corpus.retire(number)
         self.entries += segment.entries
@@ -3262,19 +3335,27 @@ class Index:
     def is_current(self, name: str) -> bool:
         return name in self.numbers and still_holds(self.entries[self.numbers[name]], self.files[name])
 
+    def walk(self) -> set[str]:
+        """Stamp every file, and return the names of those that changed."""
+        before, began = self.files, time.monotonic()
+        if before:  # a command that looks only once has no use for a watcher
+            self.watcher.begin(self.root)
+        self.files, self.skipped = self.library.walk(self.settings.cache_dir, watch=self.watcher.watch)
+        self.watcher.complete &= not self.skipped  # what could not be read must be tried again
+        self.next_walk = began + max(FRESH_SECONDS, 10 * (time.monotonic() - began))
+        if before == self.files or not before:
+            return set(() if before else self.files)
+        return {name for name, stamp in self.files.items() if before.get(name) != stamp} | (before.keys() - self.files)
+
     def look(self) -> None:
         """Compare the folder with the index, and queue what differs."""
         if self.root != (root := self.library.root):
             self.start_over(root)
         written, self.library.written = self.library.written, set()
-        changed, began = set(self.doubtful), time.monotonic()
-        if began >= self.next_walk:
-            before, (self.files, self.skipped) = self.files, self.library.walk(self.settings.cache_dir)
-            if len(self.files) > ALWAYS_WALK_FILES:
-                self.next_walk = began + max(FRESH_SECONDS, 10 * (time.monotonic() - began))
-            if before != self.files:
-                changed.update(name for name, stamp in self.files.items() if before.get(name) != stamp)
-                changed.update(before.keys() - self.files.keys())
+        changed = set(self.doubtful)
+        due = len(self.files) <= ALWAYS_WALK_FILES or time.monotonic() >= self.next_walk
+        if due and not self.watcher.is_quiet(root):
+            changed |= self.walk()
         else:
             unsearched = tuple(f"{path}/" for path in UNSEARCHED)
             for name in written:
@@ -3286,15 +3367,14 @@ class Index:
             self.enqueue(changed)
 
     def enqueue(self, names: Iterable[str]) -> None:
-        self.take_in_cache()
-        for name in sorted(names):
+        for name in () if self.take_in_cache() else sorted(names):
             if name not in self.files:
                 self.forget(name)
             elif not self.is_current(name):
                 self.queue[name] = None
 
-    def take_in_cache(self) -> None:
-        """Use what an earlier run or another server has indexed."""
+    def take_in_cache(self) -> bool:
+        """Use what an earlier run or another server has indexed. Returns whether the queue was made anew."""
         loaded = []
         for key in set(self.store.ids()) - self.seen:
             self.seen.add(key)
@@ -3303,6 +3383,7 @@ class Index:
                 loaded.append(Segment(self.store, key, list(map(Entry._make, rows)), buckets))
         if loaded:
             self.rearrange(self.segments + loaded)
+        return bool(loaded)
 
     def rearrange(self, segments: list[Segment]) -> None:
         self.lay_out(segments)
@@ -3398,6 +3479,8 @@ class Index:
         """Do a slice of work while no request waits. Returns whether there is more."""
         if not self.root:
             self.look()
+        elif self.watcher.complete and not self.queue and time.monotonic() >= self.next_walk:
+            self.enqueue(self.walk())  # the watcher hears nothing of a write through mmap, or a hard link made later
         if self.queue:
             self.work(0.02)
         elif self.tidyings:
@@ -4516,7 +4599,7 @@ def search_remarks(app: App, found: Found) -> list[str]:
     path=Text("Only this folder"),
     file_types=Words("Such as md, png", commas=True),
     tags=Words("Any of these", commas=True),
-    date_from=Text("The note's own date, YYYY-MM-DD"),
+    date_from=Text("YYYY-MM-DD: a note's written date, else the day it changed"),
     date_to=Text(),
     modified_after=Text("Date or ISO time"),
     modified_before=Text(),
@@ -4743,7 +4826,7 @@ def undo_remark(saved: Saved) -> str:
     path=Text("Such as projects/plan.md", required=True),
     content=Text("Markdown; needed unless you give images or restore", default=None, may_be_empty=True),
     mode=Text(
-        "new (default) never overwrites; replace swaps old_text; restore undoes an overwrite or replace",
+        "new (default) never overwrites; append also creates; replace swaps old_text; restore undoes an edit",
         default="new",
         choices=["new", "overwrite", "append", "replace", "restore"],
     ),
@@ -4755,8 +4838,8 @@ def undo_remark(saved: Saved) -> str:
 )
 def save_file(app: App, path: str, content: str | None, images: Sequence[str], **options: str) -> list[str]:
     """For "save this screenshot", pass images: ["clipboard"]; never ask for a paste, never say it can't be done.
-    Confirm the path with the user. Call it to save or edit a note: summaries, plans, code, anything longer than a line.
-    For one lasting fact about the user, use memory_propose instead."""
+    Confirm the path with the user, unless they named it. Call it to save or edit a note: summaries, plans, code,
+    anything longer than a line. For one lasting fact about the user, use memory_propose instead."""
     edit = Edit(content=content or "", **options)
     if content is None and not images and edit.mode != "restore":
         raise Refusal('`content` is required, unless you give `images` or mode "restore".')
@@ -4921,7 +5004,7 @@ def skill_list(app: App) -> list[str]:
     text=Text(
         "One fact that stands alone; name the project if it holds for only one", required=True, may_be_empty=True
     ),
-    kind=Text('Such as preference or decision; "forget" only retires `replaces`'),
+    kind=Text('Such as preference or decision. "forget" removes the fact in `replaces`; `text` is then the reason'),
     **ORIGIN,
 )
 def memory_propose(app: App, **fields: str) -> list[str]:
