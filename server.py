@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
     from datetime import datetime
     from socket import socket
-    from typing import BinaryIO, TypeVar
+    from typing import BinaryIO, NoReturn, TypeVar
 
     T = TypeVar("T")
 
@@ -2508,7 +2508,7 @@ FUNCTION_WORDS = set(
 )
 # Weights in a query; all else weighs 1.
 BIGRAM, GRAM, FUNCTION_WORD, NUMBER_PART, LABEL, RESPELLED = 0.6, 0.25, 0.4, 0.15, 0.25, 0.7
-ACCENTED = 5  # shared among a word's letters: the shorter the word, the more its accents tell
+ACCENTS_ON, ACCENTS_OFF = 1.5, 0.3
 K1, B = 1.2, 0.75
 ENOUGH_OF_QUERY, ENOUGH_OF_BEST = 0.4, 0.5  # what a note with only fragments of the query must score, as shares
 LONGEST_WORD, OVERLONG = 40, "=…"
@@ -2607,8 +2607,8 @@ def split_word(word: str) -> tuple[list[str], list[str]]:
 
 
 def accented(word: str) -> list[str]:
-    """The term for a word with its accents on, by which má ranks above ma and mà."""
-    return [] if word.isascii() or fold(word) == word.casefold() else ["=" + word.casefold()[:LONGEST_WORD]]
+    """The term for a short word with its accents on, since má, mà and ma are three words."""
+    return [] if word.isascii() or len(word) > 5 or fold(word) == word.casefold() else ["=" + word.casefold()]
 
 
 def fragments(piece: str, step: int = 1) -> dict[str, float]:
@@ -2741,13 +2741,15 @@ class Query:
         self.respelled: dict[str, str] = {}
         words, runs, unspaced = split_scripts(text)
         for word in words:
-            pieces, others = split_word(word)
+            (pieces, others), exact = split_word(word), accented(word)
             for piece in pieces:
-                minor = piece.isdigit() and bool(others) and others[-1][0].isdigit()  # as the 03 of a date is
-                self.add_word(piece[:LONGEST_WORD], NUMBER_PART if minor else 1, anchor=not minor, whole_only=minor)
+                if piece.isdigit() and others and others[-1][0].isdigit():  # as the 03 of a date
+                    self.add_word(piece[:LONGEST_WORD], NUMBER_PART, anchor=False, whole_only=True)
+                else:
+                    self.add_word(piece[:LONGEST_WORD], ACCENTS_OFF if exact else 1)
             for other in others:
                 self.add_word(other, 1, whole_only=True)
-            self.weights.update(dict.fromkeys(accented(word), ACCENTED / len(word)))
+            self.weights.update(dict.fromkeys(exact, ACCENTS_ON))
         for run in runs:
             self.weights.update(dict.fromkeys(run, 1), **dict.fromkeys(grams(run, 2), BIGRAM))
             self.anchors.update(grams(run, 2) or [run])
@@ -6428,7 +6430,7 @@ def menu(arguments: Sequence[str]) -> int:
     return status
 
 
-def serve(env: Mapping[str, str], root: str) -> int:
+def serve(env: Mapping[str, str], root: str) -> NoReturn:
     """With bad settings the server still answers, since a model can pass the cause on and few people find the log."""
     try:
         settings, misconfigured = read_settings(env, root), ""
@@ -6442,10 +6444,11 @@ def serve(env: Mapping[str, str], root: str) -> int:
     with suppress(KeyboardInterrupt):
         Server(app, sys.stdout.fileno(), misconfigured).serve(sys.stdin.buffer)
     try:
-        return int(bool(misconfigured) or not app.library.root)
+        failed = bool(misconfigured) or not app.library.root
     except Refusal as refusal:
+        failed = True
         log(str(refusal))
-        return 1
+    os._exit(failed)  # nothing is buffered, and freeing a large index object by object takes time
 
 
 def main() -> int:
@@ -6455,7 +6458,7 @@ def main() -> int:
         return run_command(options)
     if sys.stdin.isatty() and sys.stdout.isatty():
         return menu(arguments)
-    return serve(flagged_env(options), options.root) if options else serve(os.environ, "")
+    serve(flagged_env(options) if options else os.environ, options.root if options else "")
 
 
 if __name__ == "__main__":

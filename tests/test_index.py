@@ -65,6 +65,48 @@ def test_an_edit_that_keeps_size_and_modification_time_is_seen(client, root):
     assert found(client, "lime") == {"a.md"}
 
 
+@pytest.mark.parametrize("patch", ["", 'server.LOCAL_DISK = b"no such disk"'], ids=["watched", "walked"])
+def test_each_kind_of_change_shows_after_a_run_of_quiet_searches(start, root, home, patch):
+    def swap_the_folder():
+        root.rename(home / "former")
+        write(root, {"new.md": "plum"})
+
+    settled(root, {"a.md": "fig", "deep/er/b.md": "fig"})
+    write(home, {"linked.md": "fig", "moved/c.md": "fig"})
+    (root / "empty").mkdir()
+    os.link(home / "linked.md", root / "linked.md")
+    client, expected = start(patch=patch), set()
+    for change, name in [
+        (lambda: write(root, {"deep/er/b.md": "plum"}), "deep/er/b.md"),
+        (lambda: write(root, {"empty/d.md": "plum"}), "empty/d.md"),
+        (lambda: write(home, {"linked.md": "plum"}), "linked.md"),
+        (lambda: write((home / "moved").rename(root / "moved"), {"e.md": "plum"}), "moved/e.md"),
+        (lambda: write(root, {"moved/c.md": "plum"}), "moved/c.md"),
+    ]:
+        for _ in range(3):
+            assert found(client, "plum") == expected
+            time.sleep(0.06)
+        change()
+        expected.add(name)
+    assert found(client, "plum") == expected
+    swap_the_folder()
+    assert found(client, "plum") == {"new.md"}
+
+
+@linux_only
+def test_a_watched_folder_is_not_walked_and_what_the_watcher_missed_is_found_when_idle(start, root, home):
+    settled(root, {"a.md": "fig"})
+    any_disk = r'server.LOCAL_DISK = rb"(?m)^\d+ \d+ (\d+):(\d+) "'
+    deaf = "server.CHANGES, server.FRESH_SECONDS = 0x400, 0"
+    idle_on_request = "idle = server.Index.idle\nserver.Index.idle = lambda i: os.path.exists('idle') and idle(i)"
+    client = start(patch=f"{any_disk}\n{deaf}\n{idle_on_request}")
+    assert found(client, "plum") == found(client, "plum") == set()
+    write(root, {"a.md": "plum"})
+    assert found(client, "plum") == set()
+    write(home, {"idle": ""})
+    assert any(time.sleep(0.5) or found(client, "plum") == {"a.md"} for _ in range(40))
+
+
 def test_two_edits_within_one_tick_of_a_coarse_clock_are_both_seen(start, root):
     client = start(patch="server.stamp_of = lambda status: (status.st_size, 0, 1, 1)\nserver.time.time_ns = lambda: 9")
     for word in ("pear", "lime", "kiwi"):
