@@ -245,6 +245,7 @@ def opening(path, *rest, **more):
         raise OSError(errno.EDEADLK, "Resource deadlock avoided")
     return real_open(path, *rest, **more)
 server.stamp_of, os.open = stamp, opening
+server.LOCAL_DISK = b"none"  # the systems that have placeholders have no watcher
 """
 
 
