@@ -1,0 +1,65 @@
+"""The manual names everything that the server offers, its links lead somewhere, and its examples are real."""
+
+import re
+import shlex
+
+import pytest
+from support import PROJECT
+
+import server
+
+PAGES = [PROJECT / "README.md", PROJECT / "install.md", *sorted((PROJECT / "docs").glob("*.md"))]
+REFERENCE = (PROJECT / "docs/tools.md").read_text(encoding="utf-8")
+
+
+def section(title):
+    return re.search(rf"(?s)\n#+ {re.escape(title)}\n(.*?)(?=\n#|\Z)", REFERENCE)[1]
+
+
+def quoted(text):
+    """The first word of each code span."""
+    return {span.split()[0] for span in re.findall("`([^`]+)`", text)}
+
+
+def test_every_tool_is_described_with_its_arguments(start):
+    for name, tool in start(MEMORY_MCP_WRITE_TOKEN="sesame").tools().items():
+        arguments = tool["inputSchema"]["properties"]
+        choices = [choice for schema in arguments.values() for choice in schema.get("enum", [])]
+        assert {*arguments, *choices} <= quoted(section(f"`{name}`")), name
+
+
+def test_every_setting_is_described():
+    asked = set()
+
+    class Environment(dict):
+        def get(self, name, default=None):
+            asked.add(name.replace("MEMDRIVE_", "MEMNOOK_"))
+            return default
+
+    server.read_settings(Environment())
+    assert "MEMNOOK_TOOLS" in asked and asked - {"XDG_CACHE_HOME", "LOCALAPPDATA"} <= quoted(section("Settings"))
+
+
+def test_every_command_and_flag_is_described(cli):
+    flags = re.findall(r"--[\w-]+", cli("--help").stdout)
+    assert "--root" in flags and {*server.COMMANDS, *flags} <= quoted(section("Commands") + section("Settings"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings_that_exist(page):
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    for path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
+            assert anchor in {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def test_the_commands_shown_with_their_output_give_that_output(cli):
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    examples = re.findall(r"(?s)```console\n\$ python server.py (.*?)\n(.*?)```", text)
+    assert examples
+    for command, output in examples:
+        words = [PROJECT / word if word.startswith("examples/") else word for word in shlex.split(command)]
+        assert cli(*words).stdout == output
