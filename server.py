@@ -2506,6 +2506,7 @@ FUNCTION_WORDS = set(
     the their them then there these they this those through to too under until up us ve very was we were what when where
     which while who whom whose why will with would you your""".split()
 )
+ASKING = "[怎么麼什吗嗎呢哪]|如何|是否|多少|[请請][问問]"  # rare in notes, so they would count for much
 # Weights in a query; all else weighs 1.
 BIGRAM, GRAM, FUNCTION_WORD, NUMBER_PART, LABEL, RESPELLED = 0.6, 0.25, 0.4, 0.15, 0.25, 0.7
 ACCENTS_ON, ACCENTS_OFF = 1.5, 0.3
@@ -2751,8 +2752,12 @@ class Query:
                 self.add_word(other, 1, whole_only=True)
             self.weights.update(dict.fromkeys(exact, ACCENTS_ON))
         for run in runs:
-            self.weights.update(dict.fromkeys(run, 1), **dict.fromkeys(grams(run, 2), BIGRAM))
-            self.anchors.update(grams(run, 2) or [run])
+            asking = set("".join(re.findall(ASKING, run)))
+            for term in [*run, *grams(run, 2)]:
+                light = not asking.isdisjoint(term)
+                self.weights[term] = (BIGRAM if len(term) > 1 else 1) * (FUNCTION_WORD if light else 1)
+            pairs = grams(run, 2) or [run]
+            self.anchors.update([pair for pair in pairs if asking.isdisjoint(pair)] or pairs)
         for run in unspaced:
             self.weights.update(dict.fromkeys(grams(run, 3) or [run], 1))
             self.anchors.update(grams(run, 3) or [run])
@@ -2929,7 +2934,7 @@ class Corpus:
         return ((mask | little(self.spread(found[OVERLONG]))) & little(self.alive)).to_bytes(len(self.alive), "little")
 
     def nearest_spelling(self, word: str) -> str:
-        """The commonest indexed word one slip away (two, for a long word); failing that, one that this is part of."""
+        """The commonest indexed word one slip away; else one that this is part of; else, if long, two slips away."""
         slips, letters = 1 if len(word) < 8 else 2, set(word)
 
         def listed(sizes: range) -> set[str]:  # of the words that start or end as this one does
@@ -2939,12 +2944,12 @@ class Corpus:
         alike = listed(range(len(word) - slips, len(word) + slips + 1))
         close = [other for other in alike if len(letters.symmetric_difference(other)) <= 2 * slips]
         near = {"'" + other: n for other in close if (n := slips_between(word, other, slips)) <= slips}
-        if not (living := self.impacts(list(near))):
+        living = self.impacts(list(near))
+        if all(near[term] > 1 for term in living):
             longer = listed(range(len(word) + 2, len(word) + 13))
             holding = (other for other in longer if other.startswith(word) or (len(word) > 5 and other.endswith(word)))
-            near = {"'" + other: 0 for other in holding}
-            living = self.impacts(sorted(near)[:50])
-        return min(living, key=lambda term: (near[term], -living[term].users, term), default="")[1:]
+            living.update(self.impacts(["'" + other for other in sorted(holding)[:50]]))
+        return min(living, key=lambda term: (near.get(term, 1.5), -living[term].users, term), default="")[1:]
 
     def respell(self, query: Query, impacts: dict[str, Impact]) -> None:
         unknown = (word for word in dict.fromkeys(query.words) if "=" + stem(word) not in impacts)
@@ -3044,10 +3049,8 @@ def excerpt(text: str, position: int, size: int) -> str:
 # which of them still hold, and servers can share segments without agreeing on anything.
 
 CACHE_FORMAT = 1  # raise it when terms or entries change
-ATTACHMENTS = (
-    " 7z aac avi avif db dll dmg doc docx epub exe flac gz heic ico m4a mkv mov mp3 mp4 ogg otf pdf ppt pptx psd pyc"
-    " rar so sqlite tar tif tiff ttf wav webm woff woff2 xls xlsx zip "
-)
+WORDLESS_TYPES = IMAGE_TYPES.union("aac avi flac ico m4a mkv mov mp3 mp4 ogg otf ttf wav webm woff woff2".split())
+BINARY_TYPES = set("7z db dll dmg doc docx epub exe gz pdf ppt pptx psd pyc rar so sqlite tar xls xlsx zip".split())
 ALWAYS_WALK_FILES, FRESH_SECONDS, PATIENCE_SECONDS = 2_000, 2, 10
 OPEN_FLAGS = sum(getattr(os, flag, 0) for flag in ("O_BINARY", "O_NOFOLLOW", "O_NONBLOCK"))
 LOCAL_DISK = (
@@ -3281,7 +3284,7 @@ def still_holds(entry: Entry, stamp: Stamp | None) -> bool:
 
 
 def is_text(name: str) -> bool:
-    return file_type(name) not in IMAGE_TYPES and f" {file_type(name)} " not in ATTACHMENTS
+    return file_type(name) not in WORDLESS_TYPES and file_type(name) not in BINARY_TYPES
 
 
 class Index:
@@ -3395,7 +3398,7 @@ class Index:
     def read_text(self, name: str) -> tuple[str, str]:
         """As much of a file's text as is indexed, and why that is not all. Never downloads a placeholder."""
         size, _, _, inode = self.files[name]
-        if inode == ALIAS or file_type(name) in IMAGE_TYPES:
+        if inode == ALIAS or file_type(name) in WORDLESS_TYPES:
             return "", ""
         if inode == PLACEHOLDER or not is_text(name):
             return "", IN_CLOUD if is_text(name) else BINARY
@@ -3563,13 +3566,18 @@ class Index:
     def hit(self, entry: Entry, score: float, needles: Mapping[str, float], phrase: str) -> Hit:
         """The passage comes from the file as it is now, never from the cache."""
         text, _ = self.read_text(entry.name)
-        position, passage_score = best_spot(text, needles)
-        passage_score = max(passage_score, best_spot(shown(entry.name).rpartition("/")[2], needles)[1])
+        top, name = body_start(text), shown(entry.name).rpartition("/")[2]
+        in_body, body_score = best_spot(text[top:], needles)
+        in_labels, label_score = best_spot(f"{text[:top]}{name}", needles)
         if phrase and (spot := phrase_spot(text, phrase)) >= 0:
             position = spot
-        if position < 0:
-            position = min(len(text) - len(text[body_start(text) :].lstrip()), max(len(text) - 1, 0))
-        return Hit(entry.name, self.day(entry), text, position, score + PASSAGE_SHARE * passage_score)
+        elif label_score > 2 * body_score and in_labels < top:  # front matter is shown only if it has much more
+            position = in_labels
+        elif in_body >= 0:
+            position = top + in_body
+        else:
+            position = min(len(text) - len(text[top:].lstrip()), max(len(text) - 1, 0))
+        return Hit(entry.name, self.day(entry), text, position, score + PASSAGE_SHARE * max(body_score, label_score))
 
     def gaps(self) -> dict[str, list[str]]:
         """The files that a search could not see all of, by reason."""
@@ -3732,7 +3740,7 @@ class Skill(NamedTuple):
 
     @property
     def description(self) -> str:
-        return yaml_scalar(" ".join(self.fields.get("description", [])))
+        return one_line(yaml_scalar(" ".join(self.fields.get("description", []))))
 
 
 class Passage(NamedTuple):
@@ -6453,6 +6461,8 @@ def serve(env: Mapping[str, str], root: str) -> NoReturn:
 
 def main() -> int:
     arguments = sys.argv[1:]
+    if sys.getfilesystemencoding() == "ascii":  # in such a locale no Chinese name could be opened
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", __file__, *arguments])
     options = parse_arguments(arguments) if arguments else None
     if options and options.command:
         return run_command(options)

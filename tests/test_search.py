@@ -24,6 +24,8 @@ def found(client, keyword, **filters):
         (["किताब", "कुतुब", "ฉันดื่มน้ำ"], "น้ำ", [2]),
         (["周五带猫去医院", "周六去爬山"], "医院", [0]),
         (["周五带猫去医院", "周六去爬山"], "猫", [0]),
+        (["忘了密码怎么办", "同步时会产生冲突"], "同步冲突怎么办", [1]),
+        (["an accent", "accidental loss"], "accident", [1]),
         (["pear"], "pear", [0]),
         (["pear", "lime"], "pear", [0]),
         (["prefers green tea", "drinks tea", "likes jazz"], "favourite tea drink", [1, 0]),
@@ -238,3 +240,16 @@ def test_unreviewed_retired_and_hidden_text_is_never_found(client, root):
     unsearched = ["memory/inbox.md", "memory/curator/ledger.md", "memory/backups/1/MEMORY.md", ".obsidian/a.md"]
     write(root, dict.fromkeys([*unsearched, "app/node_modules/a.md", ".a.md", "memory/inbox.md.txt"], "plum"))
     assert found(client, "plum") == ["memory/inbox.md.txt"]
+
+
+def test_the_passage_is_from_the_body_unless_only_the_front_matter_has_the_words(client, root):
+    write(root, {"a.md": "---\npermalink: plum-jam\naliases: [Powidl]\n---\nFirst line\n\nBoil the plums to jam.\n"})
+    assert client.call("search_files", keyword="plum jam").hits == [("a.md", 7)]
+    assert client.call("search_files", keyword="powidl").hits == [("a.md", 3)]
+
+
+def test_names_work_in_a_locale_that_knows_only_ascii(start, root):
+    write(root, {"茶.md": "oolong"})
+    client = start(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    client.call("save_file", path="米.md", content="rice")
+    assert sorted(found(client, "oolong rice")) == ["米.md", "茶.md"]
