@@ -110,14 +110,14 @@ def home(*parts: str) -> str:
     return os.path.join(os.path.expanduser("~"), *parts)
 
 
-def folder_setting(value: str, name: str) -> str:
+def folder_setting(value: str, name: str, base: str = "") -> str:
     """The absolute form of a configured folder. Hosts start us without a shell, so nothing was expanded yet."""
     path = os.path.expanduser(unquoted(value))
     if "${" in path or not os.path.isdir(path):
         path = os.path.expandvars(path)
-        if left := re.search(r"\$\{[^}]*\}?|\$[A-Z_]{2,}|%[A-Za-z_]{2,}%|^~[^/\\]*", path):
+        if left := re.search(r"\$\{[^}]*\}?|\$[A-Z_]{2,}|^\$[\w:]+|%[A-Za-z_]{2,}%|\{\{\w+\}\}|^~[^/\\]*", path):
             raise Refusal(f"{name} still holds the placeholder {left[0]}. Write the folder's full path instead.")
-    return os.path.abspath(path)
+    return os.path.abspath(os.path.join(base, path))
 
 
 def chosen_root(env: Mapping[str, str]) -> str:
@@ -158,13 +158,14 @@ def read_settings(env: Mapping[str, str], root: str = "") -> Settings:
             raise Refusal(f'{variable(name)} is "{text(name)}". Use one of: {", ".join(choices)}.')
         return value
 
+    cache_dir = text("CACHE_DIR") and folder_setting(text("CACHE_DIR"), variable("CACHE_DIR"), home())
     return Settings(
         root=folder_setting(root, "--root") if unquoted(root) else chosen_root(env) or home("memdrive"),
         budget=number("RESPONSE_BUDGET_BYTES", 950_000, 100_000, 50_000_000),
         max_side=number("IMAGE_MAX_SIDE", 8_000, 1, 65_535),
         search_bytes=number("SEARCH_MAX_BYTES", 80_000, 1_000, 50_000_000),
         index_bytes=number("INDEX_MAX_BYTES", 1_000_000, 1, MAX_TEXT_BYTES),
-        cache_dir=folder_setting(text("CACHE_DIR"), variable("CACHE_DIR")) if text("CACHE_DIR") else system_cache(env),
+        cache_dir=cache_dir or system_cache(env),
         downloads=choice("DOWNLOADS", "public", ("off", "public", "any")),
         token=unquoted(env.get(TOKEN_VARIABLE, "")),
         tools=choice("TOOLS", "all", ("all", "files", "memory")),
@@ -207,14 +208,14 @@ def local_time(seconds: float | None = None, form: str = "%Y-%m-%d") -> str:
 
 MARKDOWN_TYPES = {"md", "markdown", "mdx", "mdown"}
 IMAGE_TYPES = {"png", "jpg", "jpeg", "jfif", "gif", "webp", "bmp", "svg", "tif", "tiff", "heic", "heif", "avif"}
-FENCE = r"(?m)^[ \t>]*(?:[-*] )?(`{3,}(?=[^`\n]*$)|~{3,})(.*)"
+FENCE = r"(?m)^([ \t>]*(?:(?:[-*+]|\d{1,9}[.)]) {1,4})?)(`{3,}(?=[^`\n]*$)|~{3,})"
 HEADING = r"(?m)\n {0,3}(?:(#{1,6})[ \t](.*)|(=+|--+)[ \t]*$)"
-CODE_SPAN = r"(?<!`)(`{1,3})(?!`).{1,1000}?(?<!`)\1(?!`)"
-INDENTED_CODE = (  # after a paragraph that is no list item, or it would be that item's next paragraph
-    r"(?m)^((?![-*+] |\d+[.)] )\S.*\n\n{1,9})"
+CODE_SPAN = r"(?<!`)(`{1,3})(?!`).{1,1000}?(?<!`)\1(?!`)|<code>.{0,300}?</code>|<!--.{0,300}?-->"
+INDENTED_CODE = (  # not after a list item, where it would be that item's next paragraph
+    r"(?m)^(\A|#{1,6} .*\n{1,9}|(?![-*+] |\d+[.)] )\S.*\n\n{1,9})"
     r"((?: {4}|\t)(?![ \t]{0,40}(?:[-*+]|\d+[.)]) ).*(?:\n{1,9}(?: {4}|\t).*){0,500})"
 )
-INLINE_TAG = r"#(?<![^\s，。、；：]#)([^\s!-,.:-@\[-^`{-~，。、；：！？（）【】《》“”]{1,100})"
+INLINE_TAG = r"#(?<![^\s，。、；：]#)(?<!color: #)([^\s!-,.:-@\[-^`{-~，。、；：！？（）【】《》“”]{1,100})"
 LINK = (
     r"\[\[(?P<wiki>[^\[\]\n]{1,500})\]\]"
     r"|\]\((?P<inline> ?<[^<>\n]{1,500}>[^()\n]{0,200}|(?:[^()\n]|\([^()\n]{0,100}\)){1,500})\)"
@@ -222,7 +223,7 @@ LINK = (
     r"|\[(?P<label>[^\[\]\n]{1,200})\](?![(:]|\[[^\]])"
 )
 LINK_DEFINITION = r"(?m)^ {0,3}\[([^\[\]\n]{1,200})\]:(.{1,700})"
-DATE = r"(?<!\d)(\d{4})(?:[-/._年] ?(\d\d?)[-/._月] ?(\d\d?)|(\d\d)(\d\d))(?!\d)日?"
+DATE = r"(?<!\d)(\d{4})(?:[-/._年] ?(\d\d?)[-/._月] ?(\d\d?)|(\d\d)(\d\d)(?:(?:[0-5]\d){2,3})?)(?!\d)日?"
 CLOCK = r"(?:[T ] ?(\d\d?):(\d\d)(?::(\d\d)(?:[.,]\d+)?)? ?(Z|[+-]\d\d(?::?\d\d)?)?)?"
 
 
@@ -272,7 +273,8 @@ def skip_lines(text: str, lines: int, position: int = 0) -> int:
 def body_start(text: str) -> int:
     """Where the text after the front matter starts. Front matter that is never closed is ordinary text."""
     found = re.match(r"(?s)---[ \t]*(?=\n).{0,100000}?\n(?:---|\.\.\.)[ \t]*(?:\n|\Z)", text)
-    return found.end() if found else 0
+    between_rules = found and found[0].startswith("---\n\n") and not re.search(r"\n\w[\w -]{0,60}[:：]", found[0])
+    return found.end() if found and not between_rules else 0
 
 
 def yaml_scalar(written: str) -> str:
@@ -303,18 +305,35 @@ def front_matter(text: str) -> dict[str, list[str]]:
     return fields
 
 
+def fence_end(text: str, opening: re.Match[str]) -> int:
+    """Where a fenced block ends: at its closing fence, or with the quote or list item that it is in; -1 if never."""
+    lead, marks = opening[1], opening[2]
+    indent = min(len(lead.expandtabs(4)), 40)
+    ending = rf"\n[ \t{'>' * ('>' in lead)}]{{0,{indent + 3}}}{marks[0]}{{{min(len(marks), 20)},}}[ \t]*$"
+    if ">" in lead:
+        ending += r"|(?=\n(?![ \t]*>))|\Z"
+    elif lead.strip() or indent > 3:
+        ending += r"|(?=\n\S)|\Z"
+    found = re.compile(ending, re.MULTILINE).search(text, opening.end())
+    return found.end() if found else -1
+
+
 def prose_spans(text: str) -> Iterator[tuple[int, int]]:
-    """The stretches that are neither front matter nor fenced code."""
-    start, fence = body_start(text), ""
-    if "```" in text or "~~~" in text:
-        for line in re.compile(FENCE).finditer(text, start):
-            if not fence:
-                yield start, line.start()
-                fence = line[1]
-            elif line[1].startswith(fence) and not line[2].strip():
-                start, fence = line.end(), ""
-    if not fence:
-        yield start, len(text)
+    """The stretches that are not front matter, fenced code, or a block in <!-- --> or <pre>."""
+    start = at = body_start(text)
+    if any(mark in text for mark in ("```", "~~~", "<!--", "<pre")):
+        openings, last = (
+            re.compile(FENCE + r"|^ {0,3}(<!--|<pre\b)"),
+            {end: text.rfind(end) for end in ("-->", "</pre>")},
+        )
+        while opening := openings.search(text, at):
+            at, closing = opening.end(), "-->" if opening[3] == "<!--" else "</pre>"
+            if opening[2] or at <= last[closing]:
+                yield start, opening.start()
+                start = at = fence_end(text, opening) if opening[2] else text.find(closing, at) + len(closing)
+                if at < 0:
+                    return
+    yield start, len(text)
 
 
 def headings(text: str) -> Iterator[Heading]:
@@ -348,33 +367,37 @@ def find_section(text: str, wanted: str) -> Heading:
     """The one heading with this title, written as `Title`, `## Title` or `Parent > Title`."""
     marks = re.match(r"\s*(#{1,6}) ", wanted)
     title = plain(wanted[marks.end() :] if marks else wanted)
-    named = (h for h in headings(text) if title in (plain(" > ".join(h.trail[n:])) for n in range(len(h.trail))))
-    found = list(islice(named, 20))
+    tidied = cache(lambda written: plain(written[: 2 * len(wanted) + 200]))
+    trails = ((h, list(map(tidied, h.trail))) for h in headings(text))
+    found = list(islice((h for h, trail in trails if title in (" > ".join(trail[-n:]) for n in range(1, 7))), 20))
     if marks and len(found) > 1:
         found = [h for h in found if h.level == len(marks[1])] or found
     if len(found) == 1:
         return found[0]
-    listed = [
-        f'"{brief(" > ".join(h.trail))}" (line {line_at(text, h.start)})' for h in found or islice(headings(text), 20)
-    ]
+    sample = found or list(islice(headings(text), 21))
+    listed = ", ".join(f'"{brief(" > ".join(h.trail))}" (line {line_at(text, h.start)})' for h in sample[:20])
     if found:
-        raise Refusal(
-            f'Several sections are called "{brief(wanted)}": {some(listed, 20)}. Name one as "Parent > Title".'
-        )
-    raise Refusal(f'There is no section "{brief(wanted)}". Headings: {some(listed, 20) or "none"}.')
+        ways = 'Name one as "Parent > Title" or "## Title"; if they are alike, use `offset` or mode "replace".'
+        raise Refusal(f'Several sections are called "{brief(wanted)}": {listed}. {ways}')
+    raise Refusal(
+        f'There is no section "{brief(wanted)}". Headings: {listed or "none"}{" and more" * bool(sample[20:])}.'
+    )
 
 
 def prose(text: str) -> Iterator[tuple[int, str]]:
     """Each stretch of prose with its position, inline and indented code blanked out."""
     for start, end in prose_spans(text):
         part = text[start:end]
-        if "\n\n    " in part or "\n\n\t" in part:
+        if re.search(r"\n(?:    |\t)", "\n" + part):
             part = re.sub(INDENTED_CODE, lambda code: code[1] + " " * len(code[2]), part)
-        yield start, re.sub(CODE_SPAN, lambda code: " " * len(code[0]), part) if "`" in part else part
+        yield start, re.sub(CODE_SPAN, lambda code: " " * len(code[0]), part) if "`" in part or "<" in part else part
 
 
 def note_tags(text: str, fields: Mapping[str, list[str]]) -> tuple[str, ...]:
-    tags = re.split(r"[,，、;\s]+", " ".join(fields.get("tags", []) + fields.get("tag", [])))
+    listed = not re.search(r"(?im)^tags?[:：] *[^\[\s]", text[: body_start(text)])  # in a list, a tag may have spaces
+    tags = re.split(
+        "[,，、;]| #" if listed else r"[,，、;\s]", ",".join(fields.get("tags", []) + fields.get("tag", []))
+    )
     for _, part in prose(text):
         tags += [tag for tag in re.findall(INLINE_TAG, part) if not tag.isdigit()]
     return tuple(sorted({plain(tag).strip("#/") for tag in set(tags)} - {""}))
@@ -388,7 +411,7 @@ def links(text: str) -> Iterator[tuple[int, str]]:
             if found["wiki"]:
                 target = re.split(r"\\?\||#", found["wiki"])[0]
             elif found["html"]:
-                target = unquoted(found["html"]).replace("&amp;", "&")
+                target = unquoted(found["html"])
             else:
                 target = (found["inline"] or defined.get(plain(found["label"]), "")).strip()
                 target = target[1:].partition(">")[0] if target[:1] == "<" else re.split(r" [\"']| =\d", target)[0]
@@ -411,7 +434,7 @@ def parse_moment(text: str) -> tuple[datetime, datetime]:
 
     found = re.fullmatch(DATE + CLOCK, unicodedata.normalize("NFKC", text).strip().upper())
     if not found:
-        raise Refusal(f'"{brief(text)}" is not a date that reads only one way. Put the year first, as in 2026-03-02.')
+        raise Refusal(f'"{brief(text)}" is not a whole date that reads only one way. Put the year first: 2026-03-02.')
     year, month, day = (int(part) for part in found.groups()[:5] if part)
     hour, minute, second, zone = found.groups()[5:]
     try:
@@ -448,10 +471,11 @@ BOMS = (
 )
 ENCODING_NAMES = {"gb18030": "GB18030", "cp1252": "Windows-1252"}
 WESTERN_PAIR = (
-    "(?<![a-z])[À-Þ][A-Za-z]|[‚„…‘’“”–—ŠŒŽšœž\xa0¡«´µ·¿×ß-ÿ][\0-\x7f]|[€•™¢-¾][\0-`]"  # one among ASCII
-    "|(?<=[A-Za-z])[ß-ÿ][ß-ÿ»”’…–—\xa0]|[ß-ÿÞÇÉÄÖÜ][ß-ÿ](?=[a-z])|(?<=[A-Z])(?:Ç[ÃÕ]|ÉÉ|ÄÄ|ÖÖ)"  # two in a word
-    "|[«‚„‘’“”…–—\xa0][«»“”‘’…–—\xa0À-ÿ]|[¿¡][À-Ý](?=[a-z])|££|€€|§§|··"  # punctuation
+    "(?<![a-z])[À-Þ][\0-\x7f]|[€‚„…‘’“”•–—™ŠŒŽšœž\xa0-¿×ß-ÿ][\0-\x7f]|€"  # one accent or sign among ASCII
+    "|(?<=[A-Za-z])[ß-ÿ][ß-ÿ»”’…–—™®\xa0]|[ß-ÿÞÇÉÄÖÜ][ß-ÿ](?=[a-z])|(?<=[A-Z])(?:Ç[ÃÕ]|ÉÉ|ÄÄ|ÖÖ)"  # two in a word
+    "|[«‚„‘’“”…–—\xa0][«»“”‘’…–—\xa0À-ÿ]|[¿¡•][À-ÿ](?=[a-z])|•[•\xa0]|££|§§|··"  # punctuation
 )
+SELDOM_WRITTEN = "[\u0132-\u013f\u01b1-\u037f\u03d0-\u03ff\u0460-\u05cf\u05f0-\u05ff]"
 CONTROL_BYTES = bytes([*range(9), *range(14, 27), *range(28, 32)])
 UNPRINTABLE = "[\0-\x1f\x7f-\x9f\u2028\u2029\\\\\ud800-\udfff]"
 TEMPORARY = r"\.memnook-[0-9a-f]{12}\.tmp"
@@ -477,8 +501,21 @@ def usual_line_end(text: str) -> str:
 def reads_as_chinese(data: bytes) -> bool:
     """Western text is often valid GB18030 too, but then its "characters" are pairs that Western writing explains."""
     pairs = re.finditer(f"(?s)(?=[^\0-\x7f])(?:({WESTERN_PAIR})|..)", data.decode("cp1252", "replace"))
-    explained = [bool(pair[1]) for pair in islice(pairs, 2000)]
-    return explained.count(False) >= max(explained.count(True), 1)
+    runs, end = list[list[bool]](), -1
+    for pair in islice(pairs, 2000):
+        runs += [[]] * (pair.start() != end)
+        runs[-1].append(bool(pair[1]))
+        end = pair.end()
+    chinese = sum(len(run) for run in runs if not all(run))
+    broken = len(re.findall("[\udc81-\udcff]", data[: end + 3].decode("gb18030", "surrogateescape")))
+    return chinese >= max(1, sum(map(len, runs)) - chinese, 3 * broken)
+
+
+def is_gbk_by_chance(data: bytes, text: str) -> bool:
+    """A few common Han characters can be valid UTF-8, which then reads as letters that no language puts together."""
+    if len(data) - len(text) not in range(2, 20) or re.search(rb"[\x80-\xa0\xd8-\xff]", data):
+        return False
+    return bool(re.search(SELDOM_WRITTEN, text)) and all(len(run) > 1 for run in re.findall("[^\0-\x7f]+", text))
 
 
 def guess_encoding(data: bytes) -> str:
@@ -492,19 +529,15 @@ def guess_encoding(data: bytes) -> str:
     if len(head) - len(head.translate(None, CONTROL_BYTES)) > 4 + len(head) / 10:
         return ""
     with suppress(UnicodeDecodeError):
-        data.decode()
-        return "utf-8"
+        return "gb18030" if is_gbk_by_chance(data, data.decode()) else "utf-8"
     if b"\0" in data:
         return ""
     rough = data.decode(errors="replace")
     broken = rough.count("\ufffd")
-    if len(rough) - len(rough.encode("ascii", "ignore")) > 4 * broken:
+    typical = len(re.findall("[À-ÿ\u2010-\u2026]", rough[: 1 << 20]))
+    if len(rough) - len(rough.encode("ascii", "ignore")) > 4 * broken or typical >= broken:
         return "utf-8"  # with a few damaged bytes
-    for cut in range(4):  # the last character may be cut short
-        with suppress(UnicodeDecodeError):
-            data[: len(data) - cut].decode("gb18030")
-            return "gb18030" if reads_as_chinese(data) else "cp1252"
-    return "cp1252"
+    return "gb18030" if reads_as_chinese(data) else "cp1252"
 
 
 class Document:
@@ -517,12 +550,15 @@ class Document:
             raise Refusal(f"{name} is a binary file, not text. It can be found by its name, but not read or edited.")
         body = data[len(self.bom) :]
         try:
-            self.raw = body.decode(self.encoding)
+            self.raw = text = body.decode(self.encoding)
         except UnicodeDecodeError:
-            self.damaged = True
             wide = self.encoding.endswith(("-le", "-be"))
-            self.raw = body.decode(self.encoding, "replace" if wide else "surrogateescape")
-        self.text = unix_lines(re.sub("[\udc80-\udcff]", "\ufffd", self.raw) if self.damaged else self.raw)
+            self.raw = text = body.decode(self.encoding, "replace" if wide else "surrogateescape")
+            if self.encoding == "gb18030":  # Windows has a byte of its own for the euro
+                text = text.replace("\udc80", "€")
+            text, bad = re.subn("[\udc80-\udcff]", "\ufffd", text)
+            self.damaged = wide or bool(bad)
+        self.text = unix_lines(text)
 
     def remarks(self) -> list[str]:
         label = ENCODING_NAMES.get(self.encoding, self.encoding.upper())
@@ -717,13 +753,18 @@ def check_is_folder(path: str) -> None:
         )
 
 
-def make_folders(folder: str) -> None:
+def missing_folders(folder: str) -> list[str]:
+    """The folders that would have to be made, innermost first."""
     missing = []
     while not is_present(folder) and folder != os.path.dirname(folder):
         missing.append(folder)
         folder = os.path.dirname(folder)
     check_is_folder(folder)
-    for path in reversed(missing):
+    return missing
+
+
+def make_folders(folder: str) -> None:
+    for path in reversed(missing_folders(folder)):
         os.makedirs(path, exist_ok=True)
         flush_folder(os.path.dirname(path))
 
@@ -884,6 +925,20 @@ def is_gated(name: str) -> bool:
     return bool(re.match(GATED, folded)) or not INSTRUCTION_FILES.isdisjoint(folded.split("/"))
 
 
+def is_below(name: str, tops: set[str]) -> bool:
+    return not tops.isdisjoint(["", *accumulate(name.split("/"), "{}/{}".format)])
+
+
+def linked_to_gated(pointers: Mapping[str, str]) -> set[str]:
+    """Given each link's target, the files and folders that a gated path leads to."""
+    guarded = {target for link, target in pointers.items() if is_gated(link) and link != "memory"}
+    if "memory" in pointers:
+        guarded.update((pointers["memory"] + name.removeprefix("memory")).lstrip("/") for name in UNSEARCHED)
+    while more := {target for link, target in pointers.items() if is_below(link, guarded)} - guarded:
+        guarded |= more
+    return guarded
+
+
 def is_link(entry: os.DirEntry[str]) -> bool:
     if sys.platform == "win32" and entry.stat(follow_symlinks=False).st_reparse_tag == JUNCTION:
         return True
@@ -928,10 +983,20 @@ def replaced(document: Document, edit: Edit, start: int, end: int) -> Document:
         lines = ", ".join(str(line_at(text, spot)) for spot in spots)
         raise Refusal(f"old_text occurs several times in {document.name}, at lines {lines}. Add text from around it.")
     if not spots:
+        if (outside := text.find(old)) >= 0:
+            raise Refusal(f"old_text is not in that section, but at line {line_at(text, outside)}.")
         near = text.find(old.strip().partition("\n")[0][:30], start, end)
         hint = f" Line {line_at(text, near)} starts like it." if near >= 0 else ""
         raise Refusal(f"old_text is not in {document.name}.{hint} Read the note again and copy the text exactly.")
     return document.spliced(spots[0], spots[0] + len(old), unix_lines(edit.content))
+
+
+def check_fences(document: Document, section_stop: int) -> None:
+    """A fence that is never closed makes the last section swallow the ones that a person sees after it."""
+    text = document.text
+    if section_stop == len(text) and "\n#" in text[(fence := max(end for _, end in prose_spans(text))) :]:
+        line = line_at(text, fence)
+        raise Refusal(f'The code block at {document.name}:{line} is never closed. Close it first, with mode "replace".')
 
 
 def edited(document: Document, edit: Edit) -> Document:
@@ -942,6 +1007,7 @@ def edited(document: Document, edit: Edit) -> Document:
     if edit.mode == "replace":
         return replaced(document, edit, heading.start if heading else 0, end)
     if heading:
+        check_fences(document, end)
         end = filled_end(text, start, end)  # blank lines before the next heading stay where they are
     if edit.mode == "append":
         return document.inserted(end, content) if content else document
@@ -949,9 +1015,9 @@ def edited(document: Document, edit: Edit) -> Document:
         return document.spliced(0, end, content)
     if content == text[heading.start : section_end(text, heading)]:
         return document
-    title = text[heading.start : start].removesuffix("\n") + "\n"
-    if f"{content}\n".startswith(title):  # the section as read_file gave it, heading and all
-        content = content[len(title) :]
+    own = next(headings(content), None)
+    if own and not content[: own.start].strip() and own.level == heading.level and own.trail[0] == heading.trail[-1]:
+        content = content[own.body :]  # the section as read_file gave it, heading and all
     elif not content.startswith("\n"):
         start = end - len(text[start:end].lstrip("\n"))
     content = content[: filled_end(content, 0, len(content))].removesuffix("\n") + "\n" * bool(content.strip())
@@ -1026,7 +1092,9 @@ class Library:
         keys = get_close_matches(base_name(place.name).removesuffix(".md"), names)
         near = [name for key in keys for name in sorted(names[key])]
         advice = f"Nearest: {some(near)}." if near else "Find it with search_files or list_directory."
-        return Refusal(f"{place or 'The notes folder'} does not exist. {advice}")
+        if place.name and self.versions(place):
+            advice += ' It has earlier versions: read_file with version "list" shows them.'
+        return Refusal(f"{str(place) or 'The notes folder'} does not exist. {advice}")
 
     def listings(
         self, failed: dict[str, str], *, hidden: bool = False, watch: Callable[[str], object] = len
@@ -1084,7 +1152,9 @@ class Library:
                     elif not entry.is_dir():
                         skipped[name] = "not a regular file"
                 except (Refusal, OSError) as error:
-                    skipped[name] = explain(error) if isinstance(error, OSError) else "a link out of the folder"
+                    skipped[name] = (
+                        explain(error) if isinstance(error, OSError) else "a link to a hidden or outside path"
+                    )
         present = UNSEARCHED if os.path.lexists(os.path.join(root, "memory")) else ()
         for path in (*(os.path.join(root, name) for name in present), *avoided):
             if os.path.lexists(path) and (below := within(os.path.realpath(path), root)):
@@ -1098,7 +1168,7 @@ class Library:
 
         folder = note.rpartition("/")[0]
         bare = re.split("[?#]", target)[0]
-        forms = dict.fromkeys([target, unquote(bare), unquote(re.sub(r"\\([ ()_])", r"\1", bare))])
+        forms = dict.fromkeys([target, unquote(bare), unquote(re.sub(r"\\([ ()_])|(&)amp;", r"\1\2", bare))])
 
         def by_ending(form: str) -> list[str]:
             ending = "/" + loose(form.replace("\\", "/")).casefold().removeprefix("./")
@@ -1120,22 +1190,17 @@ class Library:
 
     def check_gate(self, place: Place) -> None:
         """Refuse a path that is, or under any other name leads to, a file that steers every chat."""
-        root, pointers = self.root, []
+        root, pointers = self.root, {}
         names = {place.name, within(place.path, root) or ""}
         status = os.stat(place.path) if os.path.isfile(place.path) else None
         for prefix, files, others in self.listings({}, hidden=True):
             for name in [prefix + entry.name for entry in others if is_link(entry)]:
-                pointers.append((name, within(os.path.realpath(os.path.join(root, name)), root)))
+                if (target := within(os.path.realpath(os.path.join(root, name)), root)) is not None:
+                    pointers[name.casefold()] = target.casefold()
             if status and status.st_nlink > 1:
                 names.update(prefix + entry.name for entry in files if entry.inode() == status.st_ino)
-        for _ in range(3):  # a link may lie in a folder that is itself linked to
-            names |= {
-                f"{link}/{name[len(target) :].lstrip('/')}".rstrip("/")
-                for link, target in pointers
-                for name in names
-                if target is not None and (not target or f"{name}/".casefold().startswith(f"{target}/".casefold()))
-            }
-        if any(map(is_gated, names)):
+        guarded = linked_to_gated(pointers)
+        if any(is_gated(name) or is_below(name.casefold(), guarded) for name in names):
             raise Refusal(
                 f"{place} is part of the memory or of a host's instructions, which only the user changes. "
                 "Suggest the change with memory_propose, or save an ordinary note under another name."
@@ -1178,7 +1243,8 @@ class Library:
                 check_writable(place.path)
                 version = keep(old)
             try:
-                late = write_file(place.path, new, old)
+                former = next(iter(self.versions(place).values()), "") if old is None and keep else ""
+                late = write_file(place.path, new, old, like=former)  # a deleted note gets its permissions back
             except Overtaken:
                 if not (tries := tries - 1):
                     raise
@@ -1204,9 +1270,9 @@ class Library:
             )
         if old is None and edit.mode != "append":
             data = unix_lines(edit.content).encode()
-            if data and guess_encoding(data) != "utf-8":
+            if (guess := guess_encoding(data)) not in ("utf-8", "gb18030"):
                 raise Refusal("`content` has so many control characters that it would not read back. Leave them out.")
-            return data
+            return data if guess == "utf-8" else BOMS[0][0] + data
         return edited(Document(str(place), old or b""), edit).data
 
     def save(self, place: Place, edit: Edit) -> Saved:
@@ -1299,13 +1365,14 @@ SIGNATURES = {
     "tiff": rb"II\*\0|MM\0\*",
     "heic": rb"(?s)....ftyp(?:hei[cx]|m[is]f1)",
     "avif": rb"(?s)....ftypavi[fs]",
-    "svg": rb"(?s)(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*|<!DOCTYPE svg[^>]*>\s*|<!--[^>]*>\s*){0,9}<svg[\s>]",
+    "svg": rb"(?s)(?:\xef\xbb\xbf)?\s*(?!.*<(?i:html|!doctype html))(?:<[?!].*?)?<svg[\s>]",
 }
 PASS_THROUGH_BYTES, PREVIEW_SIDE, LONGEST_SIDE, MOST_PARTS, PART_OVERLAP = 3_500_000, 2_000, 100_000, 10, 24
 PNG_KINDS = {0: (1, (1, 2, 4, 8, 16)), 2: (3, (8, 16)), 3: (1, (1, 2, 4, 8)), 4: (2, (8, 16)), 6: (4, (8, 16))}
 ADAM7 = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2))  # PNG §8.2
 PNG_CHUNK_SIZES = {b"pHYs": 9, b"gAMA": 4, b"cHRM": 32, b"sRGB": 1, b"acTL": 8, b"fcTL": 26}
 MOST_IMAGES, LEAST_ROOM, PACKING_SECONDS, MOST_SCANS = 20, 6_000, 40, 32
+ZIGZAG = [(v, total - v) for total in range(15) for v in range(8)[:: 1 if total % 2 else -1] if 0 <= total - v < 8]
 NEXT_BLOCK = b"\x80"  # stands in for a block's DC term among its AC terms, which are signed bytes
 
 
@@ -1818,6 +1885,28 @@ def exif_orientation(tiff: bytes) -> int:
     return next((turn for e in entries if number(e[:2]) == 0x112 and 1 <= (turn := number(e[8:10])) <= 8), 1)
 
 
+def cosine_sums(terms: Sequence[int]) -> list[int]:
+    """One direction of the inverse cosine transform, in 256ths."""
+    size = len(terms)
+    angles = ([(2 * x + 1) * u * math.pi / 2 / size if u else math.pi / 4 for u in range(size)] for x in range(size))
+    return [sum(round(128 * math.cos(angle)) * term for angle, term in zip(row, terms)) for row in angles]
+
+
+def clamped(total: int, count: int) -> bytes:
+    """From signed 32-bit lanes in 65,536ths, centred on zero, to samples."""
+    raw = (total + little(b"\0\x80\x80\x40" * count)).to_bytes(4 * count, "little")
+    inside, over = (little(raw[3::4].translate(bytes(n).ljust(256, b"\xff"))) for n in (0x40, 0x41))
+    return (little(raw[2::4]) & inside | over).to_bytes(count, "little")
+
+
+def ycc_to_rgb(*planes: bytes) -> list[bytes]:
+    """JFIF's conversion."""
+    count = len(planes[0])
+    y, cb, cr = (little(p.decode("latin-1").encode("utf-32-le")) - little(b"\x80\0\0\0" * count) for p in planes)
+    mixes = ((0, 1.402), (-0.344136, -0.714136), (1.772, 0))
+    return [clamped((y << 16) + round(65536 * u) * cb + round(65536 * v) * cr, count) for u, v in mixes]
+
+
 class Scan(NamedTuple):
     parts: list[tuple[int, bytes, bytes]]  # each component with its DC and AC table
     first: int
@@ -1970,13 +2059,19 @@ class Jpeg:
         require(len({n for n, _, _ in parts}) == len(parts))
         self.scans.append(Scan(parts, first, last, bits > 15, bits & 15, self.interval, data))
 
-    def blocks(self, component: int, across: int, down: int) -> list[int]:
-        """Where the blocks of a component lie, for a grid of `across` by `down` laid over the whole picture."""
+    def grid(self, component: int) -> tuple[int, int]:
+        """How many blocks of a component lie across and down the picture."""
+        h, v = self.factors[component]
+        return math.ceil(self.width * h / self.wide / 8), math.ceil(self.height * v / self.tall / 8)
+
+    def blocks(self, component: int) -> list[int]:
+        """Where each block of a component lies among the terms, row by row."""
         (h, v), unit, first = self.factors[component], len(self.owners), self.owners.index(component)
-        xs = (x * h // across for x in range(math.ceil(self.width * across / self.wide / 8)))
-        ys = (y * v // down for y in range(math.ceil(self.height * down / self.tall / 8)))
-        offsets = [64 * (x // h * unit + x % h + first) for x in xs]
-        return [row + x for y in ys for row in [64 * (y // v * self.across * unit + y % v * h)] for x in offsets]
+        across, down = self.grid(component)
+        offsets = [64 * (x // h * unit + x % h + first) for x in range(across)]
+        return [
+            row + x for y in range(down) for row in [64 * (y // v * self.across * unit + y % v * h)] for x in offsets
+        ]
 
     def decode(self, job: Job, *, dc_only: bool, keep: bool = True) -> array[int]:
         """All terms. Without `keep` the data is only checked: each block is decoded over the one before."""
@@ -1986,7 +2081,7 @@ class Jpeg:
             lookups = {n: (huffman_lookup(dc), huffman_lookup(ac)) for n, dc, ac in scan.parts}
             if len(lookups) == 1:
                 only = scan.parts[0][0]
-                starts: Sequence[int] = self.blocks(only, *self.factors[only])
+                starts: Sequence[int] = self.blocks(only)
                 members = [(0, only)]
             else:
                 starts = range(0, 64 * unit * self.across * self.down, 64 * unit)
@@ -2018,20 +2113,35 @@ class Jpeg:
                 empty = empty - 1 if empty else bits.first_pass(terms, at + (first or 1), at + last, ac, shift)
         require(bits.at <= bits.end)
 
-    def thumbnail(self, terms: array[int]) -> Raster:
-        """The DC terms alone are the picture at one eighth."""
-        planes = []
-        for n, table in enumerate(self.frame[8::3]):
-            step, blocks = self.steps[table][0], self.blocks(n, self.wide, self.tall)
-            planes.append([terms[at] * step / 8 + 128.5 for at in blocks])
-        if len(planes) == 4:
+    def plane(self, terms: array[int], component: int, size: int) -> list[bytes]:
+        """A component's rows at size/8, by an inverse transform (T.81 A.3.3) of all its blocks at once, a lane each."""
+        from struct import pack
+
+        blocks, steps = self.blocks(component), self.steps[self.frame[8 + 3 * component]]
+        signs = little(b"\0\0\0\x80" * len(blocks))
+
+        def term(k: int) -> int:
+            values = pack(f"<{len(blocks)}i", *map(memoryview(terms)[k:].__getitem__, blocks))
+            return ((little(values) ^ signs) - signs) * steps[k]
+
+        rows = [cosine_sums([term(ZIGZAG.index((v, u))) for u in range(size)]) for v in range(size)]
+        columns = [[clamped(total, len(blocks)) for total in cosine_sums(column)] for column in zip(*rows)]
+        wider, taller = self.wide // self.factors[component][0], self.tall // self.factors[component][1]
+        lines = (interleave([column[y] for column in columns for _ in range(wider)]) for y in range(size))
+        by_block_row = zip(*(chunks(line, self.grid(component)[0] * size * wider) for line in lines))
+        return [row for block_row in by_block_row for row in block_row for _ in range(taller)]
+
+    def raster(self, terms: array[int], size: int) -> Raster:
+        """The picture at size/8, upright. The lowest size×size terms of each block are all that it takes."""
+        if len(self.factors) == 4:
             raise Refusal("a CMYK JPEG can't be made this small; save it as RGB")
-        if len(planes) == 3 and self.colour_notes[15:16] != b"\0":  # JFIF's YCbCr
-            mixes = ((0, 1.402), (-0.344136, -0.714136), (1.772, 0))
-            planes = [[y + u * (cb - 128.5) + v * (cr - 128.5) for y, cb, cr in zip(*planes)] for u, v in mixes]
-        width, height = (self.width + 7) // 8, (self.height + 7) // 8
-        samples = [bytes(0 if v < 0 else 255 if v > 255 else int(v) for v in plane) for plane in planes]
-        samples *= 3 // len(planes)
+        width, height = (self.width * size + 7) // 8, (self.height * size + 7) // 8
+        planes = (self.plane(terms, n, size) for n in range(len(self.factors)))
+        samples = [b"".join(row[:width] for row in rows[:height]) for rows in planes]
+        if len(samples) == 3 and self.colour_notes[15:16] != b"\0":
+            bands = map(ycc_to_rgb, *(chunks(plane, 1 << 16) for plane in samples))
+            samples = [b"".join(parts) for parts in zip(*bands)]
+        samples *= 3 // len(samples)
         if self.orientation > 4:
             width, height, samples = height, width, [b"".join(columns_of(plane, width)) for plane in samples]
         across, down = (-1 if self.orientation in turns else 1 for turns in ((2, 3, 6, 7), (3, 4, 7, 8)))
@@ -2142,7 +2252,7 @@ class Requantiser:
         )
 
     def fit(self, room: int, job: Job) -> bytes | None:
-        """The finest version within `room`, or None if that would look worse than the picture at one eighth."""
+        """The finest version within `room`, or None if a smaller picture would look better."""
         aim = 0.98 * room
         for _ in range(3):
             job.check()
@@ -2158,7 +2268,7 @@ class Requantiser:
         return None
 
 
-def fit_jpeg(data: bytes, room: int, side: int, job: Job) -> list[Picture]:
+def fit_jpeg(data: bytes, room: int, side: int, most_parts: int, job: Job) -> list[Picture]:
     jpeg = Jpeg(data)
     small_enough = max(jpeg.width, jpeg.height) <= side
     if small_enough and len(jpeg.stripped) <= room:
@@ -2166,10 +2276,13 @@ def fit_jpeg(data: bytes, room: int, side: int, job: Job) -> list[Picture]:
         if len(data) <= room:
             return [Picture("jpeg", data)]
         return [Picture("jpeg", jpeg.stripped, "preview without metadata")]
-    terms = jpeg.decode(job, dc_only=not small_enough)
+    tall = jpeg.height > 2.5 * jpeg.width
+    wanted = min(side, PREVIEW_SIDE, 2 * math.sqrt(room)) / (jpeg.width if tall else max(jpeg.width, jpeg.height))
+    size = max(n for n in (1, 2, 4, 8) if n == 1 or (n < 14 * wanted and n * n * jpeg.width * jpeg.height < 64 * 5e6))
+    terms = jpeg.decode(job, dc_only=size == 1 and not small_enough)
     if small_enough and (coarser := Requantiser(jpeg, terms).fit(room, job)):
         return [Picture("jpeg", coarser, "preview at full size, more compressed")]
-    return png_previews(jpeg.thumbnail(terms), room, side, 1, job)
+    return png_previews(jpeg.raster(terms, size), room, side, most_parts, job)
 
 
 @contextmanager
@@ -2187,7 +2300,7 @@ def storable_kind(data: bytes) -> str:
     """The kind of a picture that is whole. One that we could not show, such as a huge one, may still be kept."""
     if not (kind := image_kind(data)) or (kind != "svg" and guess_encoding(data)):
         raise Refusal("its content is not a picture")
-    checks: dict[str, Callable[[bytes], object]] = {"png": Png, "jpeg": Jpeg, "gif": gif_size, "webp": webp_size}
+    checks: dict[str, Any] = {"png": Png, "jpeg": Jpeg, "gif": gif_size, "webp": webp_size, "bmp": decode_bmp}
     with decoding(), suppress(Refusal):
         checks.get(kind, len)(data)
     return kind
@@ -2198,7 +2311,7 @@ def fit_image(data: bytes, room: int, side: int, most_parts: int, job: Job) -> l
     kind, room = image_kind(data), min(room, PASS_THROUGH_BYTES)
     with decoding():
         if kind == "jpeg":
-            return fit_jpeg(data, room, side, job)
+            return fit_jpeg(data, room, side, most_parts, job)
         if kind == "bmp":
             return png_previews(decode_bmp(data), room, side, most_parts, job)
         if kind == "png":
@@ -2208,7 +2321,8 @@ def fit_image(data: bytes, room: int, side: int, most_parts: int, job: Job) -> l
             deque(png.bands(), 0)
         elif kind in ("gif", "webp"):
             if len(data) > room or max((gif_size if kind == "gif" else webp_size)(data)) > side:
-                raise Refusal(f"this {kind.upper()} is too large for the reply and can't be shrunk, as a PNG can")
+                fault = "too large for the reply" if len(data) > room else f"over {side} px (MEMNOOK_IMAGE_MAX_SIDE)"
+                raise Refusal(f"this {kind.upper()} is {fault} and can't be shrunk, as a PNG can")
         elif kind == "svg":
             raise Refusal("SVG is text; read_file on its path gives the source")
         elif kind:
@@ -2309,6 +2423,8 @@ def local_image(path: str) -> bytes:
         from urllib.request import url2pathname
 
         path = url2pathname(re.sub(r"^file:(?://(?:localhost)?(?=/))?", "", path))
+    if path.startswith("data:"):
+        raise Refusal('a data: address is not taken; give "clipboard", a path or an http(s) address')
     if re.match(r"[\\/][\\/?]", path) or "\0" in path:
         raise Refusal("network (UNC) paths are not read; copy the picture to this computer first")
     if system_name() == "wsl" and re.match(r"[A-Za-z]:[\\/]", path):
@@ -2787,7 +2903,7 @@ class Ranking(NamedTuple):
         for word in self.query.words:
             whole = stem(word)
             worth = self.worth.get("=" + whole, 0)
-            root = re.sub(r"[-.]", " ", os.path.commonprefix([word, whole]))
+            root = re.sub(r"[-.]", " ", os.path.commonprefix([word, re.sub("(?<=...)i$", "", whole)]))
             if worth:
                 needles[f" {word} " if len(word) < 4 else " " + root] = 2 * worth
                 needles[root] = worth * min(len(root) / 4, 1) ** 3
@@ -2980,17 +3096,31 @@ class Corpus:
         return Ranking(query, list(numbers), scores, worth, faint)
 
 
+def needle_spots(folded: str, needles: Mapping[str, float]) -> list[tuple[int, str]]:
+    """Where the needles occur, in order. A very common one is followed up only near the weightier ones."""
+    views: dict[bool, str] = {}
+    spots: list[tuple[int, str]] = []
+    for needle in needles:
+        if (latin := needle.isascii()) not in views:  # any other character ends a Latin word, as in 用AI做
+            views[latin] = (
+                f" {folded} ".encode("ascii" if latin else "utf-8", "replace").translate(PUNCTUATION).decode()
+            )
+        view, earlier, shift = views[latin], len(spots), needle[0] != " "
+        at = view.find(needle)
+        while at >= 0 and len(spots) < earlier + SPOTS_PER_NEEDLE:
+            spots.append((at - shift, needle))
+            at = view.find(needle, at + 1)
+        for spot, _ in spots[: min(earlier, SPOTS_PER_NEEDLE)] if at >= 0 else ():
+            if (near := view.find(needle, max(at, spot - PASSAGE_CHARS // 4), spot + PASSAGE_CHARS)) >= 0:
+                spots.append((near - shift, needle))
+    return sorted(spots)
+
+
 def best_spot(text: str, needles: Mapping[str, float]) -> tuple[int, float]:
     """Of the passage that matches best, the position of its weightiest match (-1 if there is none), and its score."""
     folded = fold(narrow(text))
-    view = f" {folded} ".encode().translate(PUNCTUATION).decode()
-    spots: list[tuple[int, str]] = []
-    for needle in needles:
-        at, most = view.find(needle), len(spots) + SPOTS_PER_NEEDLE
-        while at >= 0 and len(spots) < most:
-            spots.append((at - (needle[0] != " "), needle))
-            at = view.find(needle, at + 1)
-    spots.sort()
+    if not (spots := needle_spots(folded, needles)) and "-" in folded:  # email may be written e-mail
+        spots = needle_spots(folded := folded.replace("-", ""), needles)
     inside = dict.fromkeys(needles, 0)
     score, best, first, window = 0.0, 0.0, 0, slice(0)
     for last, (at, needle) in enumerate(spots):
@@ -3020,8 +3150,15 @@ def phrase_spot(text: str, phrase: str) -> int:
 def unfolded(text: str, folded: str, position: int) -> int:
     """Where a position in the folded text lies in the text. Folding keeps the lines, but not their lengths."""
     start, line = folded.rfind("\n", 0, position) + 1, skip_lines(text, folded.count("\n", 0, position))
-    length = (text.find("\n", line) + 1 or len(text)) - line
-    return line + (position - start) * length // ((folded.find("\n", start) + 1 or len(folded)) - start)
+    low, high = line, text.find("\n", line) + 1 or len(text)
+    if high - low == (folded.find("\n", start) + 1 or len(folded)) - start:
+        return line + position - start
+    left = position - start
+    while high - low > 1:
+        middle = (low + high) // 2
+        size = len(fold(narrow(text[low:middle])))
+        low, high, left = (middle, high, left - size) if size <= left else (low, middle, left)
+    return low
 
 
 def excerpt(text: str, position: int, size: int) -> str:
@@ -3060,8 +3197,8 @@ CHANGES = 0xFCE  # inotify: a file is written, closed, moved, made or deleted, o
 UNSURE: Stamp = (-1, 0, 0, 0)
 IN_CLOUD, BINARY, TOO_LONG = "not downloaded from the cloud", "binary", "only the start is indexed"
 CONFLICT_COPY = (
-    r"(?i)conflicted copy|sync-conflict-|[( _-]conflict[ )_-]*\d|case conflict|冲突(?:副本|文件)"
-    r"|-(?:DESKTOP|LAPTOP)-\w{7}"
+    r"(?i)conflicted copy|sync-conflict-|-NSConflict-|[(\[](?:case )?conflict(?:ed)?[ )\]]|\.conflict\d"
+    r"|[ _-]conflict[ _-]\d{4}-?\d\d|冲突副本|[(（_-]冲突文件|-(?:DESKTOP|LAPTOP)-\w{7}"
 )
 
 
@@ -3098,12 +3235,15 @@ class Filters(NamedTuple):
     after: datetime | None = None
     before: datetime | None = None
 
+    def admit_name(self, name: str) -> bool:
+        inside = not self.folder or f"{name}/".startswith(self.folder + "/")
+        return inside and (not self.types or file_type(name) in self.types)
+
     def admit(self, entry: Entry, modified: float) -> bool:
         day = (entry.day or local_time(modified)) if self.first_day or self.last_day else ""
         when = local_time(modified, "%Y-%m-%dT%H:%M:%S") if self.after or self.before else ""
         return (
-            (not self.folder or f"{entry.name}/".startswith(self.folder + "/"))
-            and (not self.types or file_type(entry.name) in self.types)
+            self.admit_name(entry.name)
             and (not self.tags or any(f"{tag}/".startswith(f"{want}/") for tag in entry.tags for want in self.tags))
             and self.first_day <= day <= (self.last_day or day)
             and (not self.after or when >= self.after.isoformat())
@@ -3283,6 +3423,10 @@ def still_holds(entry: Entry, stamp: Stamp | None) -> bool:
     return entry.stamp == stamp or (stamp is not None and stamp[3] == PLACEHOLDER and entry.stamp[:2] == stamp[:2])
 
 
+def is_searched(name: str) -> bool:
+    return not is_below(name, set(UNSEARCHED)) and NEVER_WALKED.isdisjoint(name.split("/"))
+
+
 def is_text(name: str) -> bool:
     return file_type(name) not in WORDLESS_TYPES and file_type(name) not in BINARY_TYPES
 
@@ -3358,16 +3502,14 @@ class Index:
             self.start_over(root)
         written, self.library.written = self.library.written, set()
         changed = set(self.doubtful)
-        due = len(self.files) <= ALWAYS_WALK_FILES or time.monotonic() >= self.next_walk
-        if due and not self.watcher.is_quiet(root):
+        few, lapsed = len(self.files) <= ALWAYS_WALK_FILES, time.monotonic() >= self.next_walk
+        if (few and lapsed) or ((few or lapsed) and not self.watcher.is_quiet(root)):
             changed |= self.walk()
         else:
-            unsearched = tuple(f"{path}/" for path in UNSEARCHED)
-            for name in written:
-                if not f"{name}/".startswith(unsearched) and NEVER_WALKED.isdisjoint(name.split("/")):
-                    with suppress(OSError):
-                        self.files[name] = stamp_of(os.stat(os.path.join(root, name)))
-                        changed.add(name)
+            for name in filter(is_searched, written):
+                with suppress(OSError):
+                    self.files[name] = stamp_of(os.stat(os.path.join(root, name)))
+                    changed.add(name)
         if changed:
             self.enqueue(changed)
 
@@ -3579,11 +3721,12 @@ class Index:
             position = min(len(text) - len(text[top:].lstrip()), max(len(text) - 1, 0))
         return Hit(entry.name, self.day(entry), text, position, score + PASSAGE_SHARE * max(body_score, label_score))
 
-    def gaps(self) -> dict[str, list[str]]:
+    def gaps(self, filters: Filters) -> dict[str, list[str]]:
         """The files that a search could not see all of, by reason."""
         reasons = defaultdict(list)
         for name, reason in sorted({**self.skipped, **self.troubles}.items()):
-            reasons[reason].append(shown(name))
+            if name.endswith("/") or filters.admit_name(name):
+                reasons[reason].append(shown(name))
         return reasons
 
 
@@ -3644,6 +3787,7 @@ INBOX_OPENING = "# Inbox\n\nProposed facts. Tick **accept** or **reject**; the n
 HOST_LINES, HOST_BYTES, OVERDUE_DAYS = 200, 25_000, 14
 FACT_WEIGHT, DESCRIPTION_WEIGHT, SKILL_WEIGHT = 2, 3, 1
 SIMILAR, NEAR_DUPLICATE = 0.35, 0.75
+BULLET = r"\s*(?:[-*+]|\d+[.)])\s"
 FACT = r"\s*(?:(?:[-*+]|\d+[.)])\s+)?(?:\d{4}-\d\d-\d\d\s+(?:\[([\w-]{4,40})\]\s+)?|\[([0-9a-f]{8})\]\s+)?(.*)"
 FIELD = r"(?m)^[ \t]{0,4}(?:(?:[-*+]|\d\d?[.)]) +)?[*_`]{0,2}(\w[\w ]{0,24}?)[*_`]{0,2} ?[:：](?:\*\*|__)?[ \t]*(.*)"
 FIELD_SPELLINGS = {  # as other programs write them in the ledger and the inbox
@@ -3658,8 +3802,10 @@ FIELD_SPELLINGS = {  # as other programs write them in the ledger and the inbox
     "id": ("编号",),
 }
 FIELD_NAMES = {spelling: name for name, spellings in FIELD_SPELLINGS.items() for spelling in spellings}
-BOX = r"(?im)^[ \t]*[-*+] +\[([ x✓✔])\] +(accept|reject)\b"
-CLOSING_COMMENT = r"(?im)^[ \t]*<!--(?: */|.{0,100}?(?:(?<![a-z])(?<!the )end(?![a-z])|结束)).{0,100}-->[ \t]*$"
+BOX = r"(?im)^[ \t]*[-*+] +\[ ?([ x✓✔]) ?\] +(accept|reject)\b"
+CLOSING_COMMENT = (
+    r"(?im)^[ \t]*<!--(?: */|.{0,100}?(?:(?<![a-z])(?<!the )(?<!front-)(?<!back-)end(?![a-z])|结束)).{0,100}-->[ \t]*$"
+)
 LEAD_IN = r"(?i)(?:[-*_]{3,}|<!--.{0,100}?(?:begin|start|开始).{0,100}-->)\s*\Z"  # belongs to the next section
 MENTION = (  # of a skill or a path
     r"(?a)\bskill:([\w-]{1,80})|(?<![\w/:.~\\(\[-])((?:[\w.-]{1,80}/){1,9}"
@@ -3670,20 +3816,23 @@ HIDDEN = (  # controls, direction marks and invisible characters, but not the jo
     "\ufff9-\ufffb\U000e0000-\U000e0fff]"
 )
 GIVEN_AS = (  # what leads up to a value that is no placeholder, path or description
-    r"(?: (?:for|of|to)(?: [\w.-]{1,20}){1,3}?)?[\"'*]{0,3} {0,3}(?:[:：=是为]|is ) {0,3}[\"'`]?"
+    r"(?: (?:for|of|to)(?: [\w.-]{1,20}){1,3}?)?[\"'*]{0,3} {0,3}"
+    r"(?:[:：=]|(?:是|为|改[成为]了?|is\b|was\b)[:：]?) {0,3}[\"'`]?"
+    r"(?!\d{1,3}-[a-z]{3}|(?-i:[A-Z]{2,30}_[A-Z_]{2,30}[A-Z\d_]{0,9}\b))"
     r"(?![$<{*%~/]|\w{1,9}://|[\w-]{0,20}1password|sha-?\d|\w{1,9}-(?:compatible|sensitive|based|protected))"
 )
 CREDENTIALS = {  # the last group, where there is one, is the secret part
     "a private key": r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----[\s\w+/=]*",
     "an API key": r"(?a)\b(?:(?:AKIA|ASIA|LTAI)[0-9A-Za-z]{16,}|AIza[\w-]{30,}"
-    r"|(?:(?:gh[pousr]|github_pat|npm|hf|[sr]k_live|[sr]k_test)_|(?:sk|xox[abprs]|glpat)-|pypi-AgE)"
+    r"|(?:(?:gh[pousr]|npm|hf)_(?![a-z]{2,12}_)|(?:github_pat|[sr]k_live|[sr]k_test)_|(?:sk|xox[abprs]|glpat)-|pypi-AgE)"
     r"(?=[\w-]{0,40}(?:[\dA-Z]|[a-z]{16}))[\w-]{16,})",
     "a signed token": r"(?a)(?<![\w-])eyJ[\w-]{8,2000}\.[\w-]{8,4000}\.[\w-]{8,}",
     "a bearer token": r"(?a)(?:\bBearer +(?=\S{0,40}\d)|Authorization: Basic )([\w.~+/=-]{16,})",
     "a password in an address": r"://[^\s/:@]{0,100}:(?![$<{*])([^\s/@]{3,100})@",
-    "a password": r"(?ai)(?:password|passwd|passphrase|\bpwd|密码|口令)"
+    "a password": r"(?ai)(?:password|passwd|passphrase|\bpwd|_pass|密码|口令)"
     + GIVEN_AS
     + r"((?=[!-~]{0,40}[\d!@#%^&])[!-~]{6,}|[a-z]{15,})",
+    "a passcode": r"(?a)(?:\b[Pp]assword +(?=\S{0,40}[A-Z])(?=\S{0,40}[a-z]\d)|密码 *(?=[!-~]{0,40}\d{4}))([!-~]{6,})",
     "a secret": r"(?ai)(?:secret|token|(?:api|access|secret)[ _-]?key|密钥|令牌)"
     + GIVEN_AS
     + r"(?=[\w+/=-]{0,40}\d)(?=[\w+/=-]{0,40}[a-z])([\w+/=.-]{12,})",
@@ -3698,15 +3847,22 @@ class Fact(NamedTuple):
     line: int
     id: str
     text: str
-    source: str  # the whole line
+    source: str  # the whole line, and those that are indented under it
+    parent: str  # the heading or bullet that it stands under
+    mark: str = ""  # what a correction keeps of it, to tell later whether it has been edited
 
     def __str__(self) -> str:
         return f"[{self.id}] {masked(one_line(self.text))}"
 
     @property
-    def mark(self) -> str:
-        """What a correction keeps of its target, to tell later whether that has been edited."""
-        return digest(self.source.rstrip())
+    def identity(self) -> str:
+        return f"{self.parent}\n{self.source}"
+
+    @property
+    def whole(self) -> str:
+        """Itself, with all that would be retired along with it."""
+        below = (one_line(row) for row in self.source.split("\n")[1:] if re.match(BULLET, row))
+        return " ".join([str(self), *map(masked, below)])
 
 
 class Change(NamedTuple):
@@ -3775,15 +3931,48 @@ def likeness(a: set[str], b: set[str]) -> float:
 
 def written_lines(text: str) -> Iterator[tuple[int, str]]:
     """The numbered lines that say something: no front matter, rules or comments."""
-    start = body_start(text)
+    at = start = body_start(text)
+    last_closing, in_comment = text.rfind("-->"), False
     for number, line in enumerate(text[start:].split("\n"), line_at(text, start)):
-        if line.strip(" \t-*_=`|:") and not (line.lstrip().startswith("<!--") and line.rstrip().endswith("-->")):
+        in_comment = in_comment or (line.lstrip().startswith("<!--") and at < last_closing)
+        if (line.rpartition("-->")[2] * ("-->" in line) if in_comment else line).strip(" \t-*_=`|:"):
             yield number, line
+        at, in_comment = at + len(line) + 1, in_comment and "-->" not in line
+
+
+def indentation(line: str) -> int:
+    return len(line[: len(line) - len(line.lstrip())].expandtabs(4)) if line.strip() else -1
+
+
+def content_mark(lines: str) -> str:
+    return digest("\n".join(map(str.rstrip, lines.split("\n"))))
 
 
 def parse_facts(text: str) -> list[Fact]:
-    lines = ((n, re.match(FACT, line)) for n, line in written_lines(text) if not re.match(FENCE + "|#{1,6} ", line))
-    return [Fact(n, m[1] or m[2] or digest(m[3].strip()), m[3].strip(), m[0]) for n, m in lines if m]
+    """A fact is a line, or a bullet that wraps. The same words under two headings or bullets are two facts."""
+    rows, facts, above, wrapped_to = text.split("\n"), [], [(-1, "")], 0
+    for number, line in written_lines(text):
+        if re.match("#{1,6} ", line):
+            above = [(-1, line)]
+        elif number > wrapped_to and not re.match(FENCE, line) and (parts := re.match(FACT, line)):
+            depth, below = indentation(line), list[str]()
+            while above[-1][0] >= depth:
+                above.pop()
+            for row in rows[number : number + 50] if re.match(BULLET, line) else ():
+                if indentation(row) <= depth:
+                    break
+                below.append(row)
+            wrapped = list(takewhile(lambda row: not re.match(BULLET, row), below))
+            words, wrapped_to = " ".join(map(str.strip, [parts[3], *wrapped])), number + len(wrapped)
+            facts.append(Fact(number, parts[1] or parts[2], words, "\n".join([line, *below]), above[-1][1]))
+            above.append((depth, line))
+    places = Counter(words for words, _ in {(fact.text, fact.parent) for fact in facts})
+    return [
+        fact._replace(id=fact.id or digest(fact.identity), mark=content_mark(fact.identity))
+        if places[fact.text] > 1
+        else fact._replace(id=fact.id or digest(fact.text), mark=content_mark(fact.source))
+        for fact in facts
+    ]
 
 
 def field_line(name: str, value: str) -> str:
@@ -3814,11 +4003,16 @@ def split_entries(text: str, pattern: str) -> list[tuple[int, int]]:
     return list(zip(starts, [*starts[1:], len(text)]))
 
 
+@lru_cache(4096)
+def holds_several(block: str) -> bool:
+    return sum(field_name(field) == "status" for field in re.finditer(FIELD, block)) > 1
+
+
 def inbox_blocks(text: str) -> Iterator[tuple[int, int]]:
     """Entries start at headings. Some programs part theirs with rules, or give each a bullet."""
     for start, end in split_entries(text, r"(?m)^#{2,4} |\A"):
         block = text[start:end]
-        if sum(field_name(field) == "status" for field in re.finditer(FIELD, block)) < 2:
+        if not holds_several(block):
             yield start, end
         else:
             parting = r"(?m)\A|^---" if "\n---" in block else r"(?m)\A|^[-*+] (?=.*\n[ \t])|(?<=\n\n)\S"
@@ -3836,15 +4030,28 @@ def unlabelled_text(body: str) -> str:
     return one_line(" ".join(kept))
 
 
+@lru_cache(4096)
+def entry_fields(block: str) -> Mapping[str, str]:
+    """An entry's fields. Another program's text may wrap, have no label, or follow the time in the heading."""
+    found, heading = parse_fields(block), block.partition("\n")[0] * block.startswith("#")
+    fields = {name: field_value(field) for name, field in found.items()}
+    if "text" in found:
+        rows = block[found["text"].end() + 1 :].split("\n")
+        wrapped = takewhile(lambda row: indentation(row) > 0 and not re.match(BULLET + r"|\s*[a-z_]+: ", row), rows)
+        fields["text"] = one_line(" ".join([fields["text"], *wrapped]))
+    elif "replaces" not in found:
+        titled = re.match(r"#+ \d{4}-[\d\s:TZ+.-]+(?:\[\w+\] *)?([^\W\d].*)", heading)
+        fields["text"] = unlabelled_text(block) or one_line(titled[1] if titled else "")
+    return fields
+
+
 def parse_inbox(text: str) -> tuple[list[Proposal], list[str]]:
     """The pending entries, ours and other programs'; and a remark on each entry that makes no sense."""
     pending, faults, uses, line, counted_to = [], [], Counter[str](), 1, 0
     for start, end in inbox_blocks(text):
         block, line, counted_to = text[start:end], line + text.count("\n", counted_to, start), start
-        fields = {name: field_value(field) for name, field in parse_fields(block).items()}
+        fields = entry_fields(block)
         status, heading = fields.get("status", "").lower().strip("`*"), block.partition("\n")[0] * block.startswith("#")
-        if "text" not in fields and "replaces" not in fields:
-            fields["text"] = unlabelled_text(block)
         own = re.fullmatch("[0-9a-f]{8}", fields.get("id", ""))
         key = own[0] if own else digest(f"{heading.strip()}\n{fields.get('text')}")
         uses[key] += 1  # decided entries count too, so that a copy's id never changes
@@ -3853,7 +4060,8 @@ def parse_inbox(text: str) -> tuple[list[Proposal], list[str]]:
         if status and (fields.get("text") or fields.get("replaces")):
             ticked = {name.lower() for mark, name in re.findall(BOX, block) if mark != " "}
             key = key if uses[key] == 1 else digest(f"{key} {uses[key]}")
-            pending.append(Proposal(key, {"time": written_day(heading), **fields}, ticked, start, end))
+            when = fields.get("time") or written_day(heading)
+            pending.append(Proposal(key, {**fields, "time": when}, ticked, start, end))
         elif status or heading.startswith("##"):
             lacking = "text" if status else "status"
             faults.append(f"{INBOX_FILE}:{line} is an entry with no {lacking}; mend or remove it.")
@@ -3887,14 +4095,16 @@ def with_fact(document: Document, line: str) -> Document:
 def find_target(facts: Sequence[Fact], wanted: str) -> Fact:
     """The fact that `replaces` names, by its id or by words of its line."""
     words = plain(wanted)
+    phrase = "(?<![a-z0-9])" * words[:1].isascii() + re.escape(words) + "(?![a-z0-9])" * words[-1:].isascii()
+    lines = [(fact, plain(fact.source.partition("\n")[0] + " " + fact.text)) for fact in facts]
     found = (
         [fact for fact in facts if fact.id.lower() == words.partition("]")[0].lstrip("[")]
         or [fact for fact in facts if gist(fact.text) == gist(wanted)]
-        or [fact for fact in facts if words in plain(fact.source)]
-        or [fact for fact in facts if set(words.split()) <= set(plain(fact.source).split())]
+        or [fact for fact, line in lines if words in line and re.search(phrase, line)]
+        or [fact for fact, line in lines if set(words.split()) <= set(line.split())]
     )
-    if len({fact.source for fact in found}) > 1:
-        listed = "".join(f"\n  {brief(str(fact), 200)}" for fact in found[:10])
+    if len({fact.identity for fact in found}) > 1:
+        listed = "".join(f"\n  {brief(str(fact), 200)} (line {fact.line})" for fact in found[:10])
         raise Refusal(f"`replaces` matches {len(found)} facts, so nothing was done. Name one by its id:{listed}")
     if not found:
         raise Refusal(f'No fact matches "{brief(masked(wanted))}", so nothing was done. Find it with memory_search.')
@@ -4017,7 +4227,11 @@ class Memory:
         return clean
 
     def known(self, text: str) -> Fact | None:
-        wordings = {gist(text), *(gist(fact.text) for fact in parse_facts(text))}  # it may be a whole line, recalled
+        """The fact that says the same. The text may be a whole line, recalled, but a date of its own is part of it."""
+        if re.match(r"\W*\d{4}-\d\d-\d\d\s+[^\s\[]", text):
+            dated = gist(text.lstrip("-*+ "))
+            return next((f for f in self.facts() if dated in (gist(f.text), gist(f.source.lstrip("-*+ \t")))), None)
+        wordings = {gist(text), *(gist(fact.text) for fact in parse_facts(text))}
         return next((fact for fact in self.facts() if gist(fact.text) in wordings), None)
 
     def append(self, name: str, opening: str, entry: str) -> None:
@@ -4033,10 +4247,14 @@ class Memory:
         self.library.update(self.library.locate(name), change)
 
     def propose(self, given: Mapping[str, str]) -> tuple[str, bool]:
-        """Queue a proposal. Returns its id and True, or a remark and False if it would add nothing."""
+        """Queue a proposal, unless it would add nothing. Returns what happened, and whether it was queued."""
         fields = self.checked(given)
         if len(fields["kind"]) > 40:
             raise Refusal('`kind` is a short word, such as "preference" or "decision".')
+        if any(other.id == fields["replaces"] for other in self.inbox()[0]):
+            raise Refusal(
+                "That is a pending proposal, not a fact. Leave `replaces` out; the user can reject the other."
+            )
         if fields["replaces"]:
             target = find_target(self.facts(), fields["replaces"])
             fields.update(replaces=str(target), target=target.mark)
@@ -4052,7 +4270,8 @@ class Memory:
             lines = "".join(map(field_line, fields, fields.values()))
             lines += f"- id: {key}\n- time: {now}\n- status: pending\n- [ ] accept\n- [ ] reject\n"
             self.append(INBOX_FILE, INBOX_OPENING, f"## {now} · proposal {key}\n\n{lines}")
-        return key, True
+        retiring = f" It would retire {brief(fields['replaces'], 300)}" * bool(fields["replaces"])
+        return f"Queued proposal {key}. The user has yet to accept it.{retiring}", True
 
     def change(self, reason: str, edit: Callable[[bytes | None], bytes]) -> Saved:
         """The one way in which MEMORY.md changes: under the caller's lock, and after a backup."""
@@ -4080,12 +4299,14 @@ class Memory:
             if text:
                 document = with_fact(document, f"- {local_time()} [{key}] {text}")
             if target:
-                within_section = (section.body, section_end(document.text, section)) if confined and section else ()
-                pattern = re.compile(rf"(?m)^{re.escape(target.source)}(?:\n|\Z)")
-                if not (lines := list(pattern.finditer(document.text, *within_section))):
-                    raise Refusal(f"[{target.id}] is outside the auto-captured section. Use memory_propose.")
-                for line in reversed(lines):
-                    document = document.spliced(line.start(), line.end(), "")
+                top, bottom = (section.body, section_end(document.text, section)) if confined and section else (0, -1)
+                copies = (fact for fact in parse_facts(document.text) if fact.identity == target.identity)
+                starts = (skip_lines(document.text, fact.line - 1) for fact in copies)
+                if not (spots := [at for at in starts if not confined or top <= at < bottom]):
+                    where = "is outside the auto-captured section" if confined else "has just been edited"
+                    raise Refusal(f"[{target.id}] {where}, so nothing was written. Use memory_propose.")
+                for at in reversed(spots):
+                    document = document.spliced(at, min(at + len(target.source) + 1, len(document.text)), "")
             return document.data
 
         return self.change(reason, edit)
@@ -4117,7 +4338,7 @@ class Memory:
             saved = self.change_facts("mcp-write", key, text, target, confined=True)
             change = Change(text, target.source if target else "", saved.version)
             remarks = self.record(f"memory_write [{key}]", change, fields)
-        done = f"Remembered as [{fact.id if fact else key}]." + f" Retired {target}" * bool(target)
+        done = f"Remembered as [{fact.id if fact else key}]." + (f" Retired {target.whole}" if target else "")
         return [done, f"Backup: {BACKUPS}/{saved.version}/", *remarks, *saved.remarks, *size_warning(saved.new)]
 
     def target(self, proposal: Proposal, facts: Sequence[Fact]) -> Fact | None:
@@ -4126,7 +4347,9 @@ class Memory:
         if not replaces:
             return None
         with suppress(Refusal, StopIteration):
-            return next(fact for fact in facts if fact.mark == mark) if mark else find_target(facts, replaces)
+            if not mark:  # another program's entry
+                return find_target(facts, replaces)
+            return next(fact for fact in facts if mark in (fact.mark, content_mark(fact.identity)))
         raise Stale(
             f"Proposal {proposal.id} is stale: the fact that it replaces has been edited or removed since. "
             "Reject it, or add it as a new fact in review."
@@ -4139,7 +4362,7 @@ class Memory:
         added = next((fact.text for fact in facts if fact.id == proposal.id), "")
         before = parse_facts(text_of(self.library.read_version(place, backup))) if backup else []
         target = self.target(proposal, before) if backup else None
-        only_retired = target and all(fact.mark != target.mark for fact in facts)
+        only_retired = target and all(fact.identity != target.identity for fact in facts)
         if added or (only_retired and (proposal.forgets or self.known(proposal.text))):
             return Change(added, target.source if target else "", backup)
         return None
@@ -4192,12 +4415,16 @@ class Memory:
 
     def settle(self) -> tuple[list[Proposal], list[str]]:
         """Carry out the boxes that the person has ticked. Returns what is still pending, and remarks."""
-        remarks = []
+        remarks, deadline = [], time.monotonic() + PATIENCE_SECONDS
         try:
-            for proposal in self.inbox()[0]:
+            for proposal in [proposal for proposal in self.inbox()[0] if proposal.ticked]:
+                if self.settings.read_only or time.monotonic() > deadline:
+                    until = "a server that may write" if self.settings.read_only else "the next memory call"
+                    remarks.append(f"Ticked boxes in {INBOX_FILE} are waiting for {until}.")
+                    break
                 if len(proposal.ticked) > 1:
                     remarks.append(f"Both boxes of proposal {proposal.id} are ticked, so it stays pending.")
-                elif proposal.ticked and not self.settings.read_only:
+                else:
                     try:
                         remarks += self.decide(proposal, min(proposal.ticked))
                     except Overtaken:  # another server was quicker
@@ -4585,20 +4812,26 @@ def render_hit(number: int, hit: Hit, size: int) -> str:
         if heading.start > hit.position:
             break
         trail = heading.trail
-    crumbs = [" > ".join(brief(title, 30) for title in trail[-3:])] * bool(trail)
+    titles = [brief(title, 30) for title in trail[-3:]]
+    while len(titles) > 1 and len("".join([hit.name, *titles]).encode()) > size - 160:
+        del titles[0]
+    crumbs = [" > ".join(titles)] * bool(trail)
     first = " · ".join([f"{number}. {shown(hit.name)}:{line_at(hit.text, hit.position)}", *crumbs, hit.day])
     passage = excerpt(hit.text, hit.position, max(100, min(600, size - len(first.encode()) - 12)))
     return f"{first}\n   {passage}" if passage else first
 
 
-def search_remarks(app: App, found: Found) -> list[str]:
+def search_remarks(app: App, found: Found, filters: Filters) -> list[str]:
     remarks, total, waiting = spelling_remarks("note", found.respelled), len(app.index.files), len(app.index.queue)
     if found.faint:
         remarks.append("No note has these words; the notes below only share characters with them.")
     if waiting:
         remarks.append(f"Indexing: {total - waiting:,} of {total:,} files so far; search again for the rest.")
-    for why, names in islice(app.index.gaps().items(), 6):
-        remarks.append(f"Skipped {counted(len(names), 'file')} ({why}): {brief(some(names, 3), 120)}")
+    if not is_searched(filters.folder):
+        remarks.append(f"{filters.folder} is never searched. Use list_directory and read_file there.")
+    for why, names in islice(app.index.gaps(filters).items(), 6):
+        part = {TOO_LONG: "the end of ", BINARY: "the content of "}.get(why, "")
+        remarks.append(f"Skipped {part}{counted(len(names), 'file')} ({why}): {brief(some(names, 3), 120)}")
     return remarks
 
 
@@ -4625,6 +4858,8 @@ def search_files(app: App, keyword: str, exact_phrase: str, limit: int, offset: 
     if options["diagnostics_only"]:
         return lines_reply(*diagnostics(app)[0])
     keyword, phrase = keyword.strip(), exact_phrase.strip()
+    if keyword == "*":  # everything
+        keyword, options["path"] = "", options["path"] or "."
     check_query(phrase)
     first, after = (options[name] and parse_moment(options[name])[0] for name in ("date_from", "modified_after"))
     last, before = (options[name] and parse_moment(options[name])[1] for name in ("date_to", "modified_before"))
@@ -4634,6 +4869,7 @@ def search_files(app: App, keyword: str, exact_phrase: str, limit: int, offset: 
         return lines_reply(f'0 of 0 files match "{brief(keyword or phrase)}"', remark)
     folder = within(app.library.existing(options["path"]).path, app.library.root) if options["path"] else ""
     types = [kind.lower().lstrip("*.") for kind in options["file_types"]]
+    types += [kind for alike in (MARKDOWN_TYPES, {"jpg", "jpeg"}) if alike.intersection(types) for kind in alike]
     tags = [plain(tag).strip("#/") for tag in options["tags"]]
     filters = Filters(folder or "", types, tags, str(first)[:10], str(last)[:10], after, before)
     if not (keyword or phrase or any(filters) or options["path"] or options["rebuild_index"]):
@@ -4641,7 +4877,7 @@ def search_files(app: App, keyword: str, exact_phrase: str, limit: int, offset: 
     if options["rebuild_index"]:
         app.index.rebuild()
     found = app.index.search(keyword, phrase, filters, slice(offset, offset + limit), app.job, app.patience)
-    remarks, hits = search_remarks(app, found), list[str]()
+    remarks, hits = search_remarks(app, found, filters), list[str]()
     asked = f'"{brief(keyword or phrase)}"' if keyword or phrase else "the filters"
     room = min(app.settings.search_bytes, app.room // 2) - len(lines_reply(asked, *remarks)[0].encode()) - 60
     for number, hit in enumerate(found.hits, offset + 1):
@@ -4653,6 +4889,7 @@ def search_files(app: App, keyword: str, exact_phrase: str, limit: int, offset: 
         f"{len(hits)} of {found.total} files match {asked}",
         *remarks,
         *hits,
+        "The offset is past the last hit." * (0 < found.total <= offset),
         next_page(offset + len(hits), found.total),
         "Search matches words, not meanings: try synonyms, another language, or fewer filters." * (not found.total),
     )
@@ -4660,11 +4897,12 @@ def search_files(app: App, keyword: str, exact_phrase: str, limit: int, offset: 
 
 def outline(text: str) -> Iterator[str]:
     line, counted_to = 1, 0
-    for number, heading in enumerate(islice((h for h in headings(text) if h.level <= 3), 60)):
+    for number, heading in enumerate(islice((h for h in headings(text) if h.level <= 3), 61)):
         line, counted_to = line + text.count("\n", counted_to, heading.start), heading.start
         if not number:
             yield "Outline:"
-        yield f"  {'#' * heading.level} {brief(heading.trail[-1], 36)} (line {line})"
+        title = f"{'#' * heading.level} {brief(heading.trail[-1], 36)}" if number < 60 else "and more"
+        yield f"  {title} (line {line})"
 
 
 def render_page(
@@ -4720,7 +4958,8 @@ def find_images(app: App, note: Place, targets: Sequence[str], most: int) -> tup
     found = {target: app.library.find_link(note.name, target, by_name) for target in targets[:200]}
     places = list(dict.fromkeys(filter(None, found.values())))
     missing = [target for target in found if not found[target]]
-    remarks = [f"Not shown: {brief(shown(target))}: no such file in the notes folder." for target in missing[:20]]
+    why = "no such file in the notes folder, hidden ones aside"
+    remarks = [f"Not shown: {brief(shown(target))}: {why}." for target in missing[:20]]
     if places[most:]:
         remarks += ["Images to read by their paths:", *(f"  {place}" for place in places[most:])]
     if targets[200:]:
@@ -4788,8 +5027,9 @@ def store_image(app: App, note: Place, source: str, deadline: float) -> Place:
     return app.library.add_file(note, storable_kind(data).replace("jpeg", "jpg"), data)
 
 
-def embed_line(image: Place) -> str:
-    name = re.sub(r"[ #%&`()\[\]]", lambda found: f"%{ord(found[0]):02X}", image.name.rpartition("/")[2])
+def embed_line(image: Place, encoding: str) -> str:
+    awkward = r"[ #%&`()\[\]]" + "|[^ -~]" * (encoding == "cp1252")
+    name = re.sub(awkward, lambda found: "%" + found[0].encode().hex("%").upper(), image.name.rpartition("/")[2])
     return f"![](assets/{name})\n"
 
 
@@ -4798,7 +5038,7 @@ def save_with_images(app: App, place: Place, edit: Edit, images: Sequence[str]) 
         raise Refusal(
             f'`images` holds at most {MOST_SAVED_IMAGES}, and none with "restore". Append the rest in another call.'
         )
-    app.library.changed(place, edit, read_bytes(place.path))  # an edit that will be refused stores no image
+    outcome = app.library.changed(place, edit, read_bytes(place.path))  # an edit that will be refused stores no image
     stored, remarks, deadline = [], [], time.monotonic() + DOWNLOAD_SECONDS
     try:
         for source in images:
@@ -4812,7 +5052,8 @@ def save_with_images(app: App, place: Place, edit: Edit, images: Sequence[str]) 
             raise Refusal(lines_reply("Nothing was saved.", *remarks)[0])
         if stored and file_type(place.name) in MARKDOWN_TYPES:
             gap = "\n" * (1 if edit.content.endswith("\n") else 2 if edit.content else 0)
-            edit = edit._replace(content=edit.content + gap + "".join(map(embed_line, stored)))
+            embeds = map(embed_line, stored, repeat(Document(str(place), outcome).encoding))
+            edit = edit._replace(content=edit.content + gap + "".join(embeds))
         return app.library.save(place, edit), remarks
     except Exception:
         for image in stored:
@@ -4836,7 +5077,8 @@ def undo_remark(saved: Saved) -> str:
     path=Text("Such as projects/plan.md", required=True),
     content=Text("Markdown; needed unless you give images or restore", default=None, may_be_empty=True),
     mode=Text(
-        "new (default) never overwrites; append also creates; replace swaps old_text; restore undoes an edit",
+        "new (default) never overwrites; append also creates; replace swaps old_text; "
+        "restore returns to the text before the last overwrite or replace",
         default="new",
         choices=["new", "overwrite", "append", "replace", "restore"],
     ),
@@ -4942,7 +5184,7 @@ def memory_search(app: App, query: str, limit: int) -> list[str]:
     unreviewed = [f"  proposal {p.id}: {brief(masked(p.text), 400)}" for p in matching]
     return lines_reply(
         f'{counted(len(rows), "hit")} for "{brief(query)}"'
-        + ". Notes are not searched here: try search_files." * (not rows),
+        + ". Notes are not searched here: try search_files." * (not rows and app.settings.tools != "memory"),
         *spelling_remarks("line", asked.respelled),
         *rows,
         "Unreviewed proposals, which the user has not accepted:" * bool(unreviewed),
@@ -5025,8 +5267,8 @@ def memory_propose(app: App, **fields: str) -> list[str]:
     similar = [] if fields["replaces"] else app.memory.similar(fields["text"][:MAX_FACT_CHARS])
     outcome, queued = app.memory.propose({**fields, "source": fields["source"] or brief(app.job.host)})
     if queued:
-        outcome = f"Queued proposal {outcome}. The user has yet to accept it."
-        remarks += ["Similar facts; if this corrects one, propose it again with its id in `replaces`:"] * bool(similar)
+        advice = "Similar facts. If this corrects one, tell the user, or propose it again with that id in `replaces`:"
+        remarks += [advice] * bool(similar)
         remarks += [f"  {brief(str(fact), 300)}" for fact in similar]
     with suppress(Refusal):  # the proposal is safe, even if the inbox can't be read again just now
         remarks.append(review_reminder(app, app.memory.inbox()[0]))
@@ -5048,6 +5290,8 @@ def memory_write(app: App, token: str, **fields: str) -> list[str]:
 
     if not compare_digest(token.encode(), app.settings.token.encode(errors="replace")):
         raise Refusal("The token is wrong, and nothing was written. Use memory_propose instead.")
+    for name in ("source", "evidence") if len(token) > 3 else ():
+        fields[name] = fields[name].replace(token, "[masked]")
     remarks = app.memory.settle()[1]
     return lines_reply(*app.memory.write({**fields, "source": fields["source"] or brief(app.job.host)}), *remarks)
 
@@ -5789,7 +6033,7 @@ def readable_configs() -> Iterator[Config]:
 
 def entry_folder(entry: Mapping[str, Any]) -> str:
     with suppress(Refusal):
-        return chosen_root(entry_env(entry))
+        return chosen_root(entry_env(entry)) or home("memdrive")
     return ""
 
 
@@ -5972,16 +6216,18 @@ def show_proposal(app: App, proposal: Proposal, title: str) -> tuple[bool, list[
         say_labelled("reason" if proposal.forgets else "new", proposal.text, "green")
     try:
         if target := app.memory.target(proposal, app.memory.facts()):
-            say_labelled("forgets" if proposal.forgets else "replaces", str(target), "red")
+            say_labelled("forgets" if proposal.forgets else "replaces", target.whole, "red")
     except Stale:
         stale = True
         say_labelled("stale", f"What it replaces has been edited or removed since: {fields['replaces']}", "yellow")
     similar = [fact for fact in app.memory.similar(proposal.text) if fact != target and not proposal.forgets]
     for number, fact in enumerate(similar, 1):
-        say_labelled(f"similar {number}", str(fact), "yellow")
+        say_labelled(f"similar {number}", fact.whole, "yellow")
     for name in ("source", "evidence"):
         if fields.get(name):
             say_labelled(name, fields[name], "")
+    if proposal.ticked:
+        say_labelled("ticked", " and ".join(sorted(proposal.ticked)), "")
     return stale, similar if not target else []
 
 
@@ -5998,6 +6244,14 @@ def reworded(text: str) -> str:
     return ask("New text (empty to go back):")
 
 
+def is_meant(text: str, proposal: Proposal) -> bool:
+    """Someone who types the word "reject" opens the editor with its "e", and would accept the rest with Enter."""
+    if text and sys.stdin.isatty() and re.fullmatch("[A-Za-z]{0,8}", text.removeprefix(masked(proposal.text))):
+        say_labelled("new", text, "green")
+        return choose({"y": "accept this text", "n": "go back"}) == "y"
+    return bool(text)
+
+
 def review_one(app: App, proposal: Proposal, title: str) -> bool:
     """Ask until there is a decision. Returns whether to go on."""
     stale, similar = show_proposal(app, proposal, title)
@@ -6009,7 +6263,7 @@ def review_one(app: App, proposal: Proposal, title: str) -> bool:
         changes = {"replaces": ""} if stale else {}
         if key in rivals:
             changes.update(replaces=str(rivals[key]), target=rivals[key].mark)
-        if key == "e" and not changes.setdefault("text", reworded(masked(proposal.text))):
+        if key == "e" and not is_meant(changes.setdefault("text", reworded(masked(proposal.text))), proposal):
             continue
         try:
             say(lines_reply(*app.memory.decide(proposal, "reject" if key == "r" else "accept", changes))[0], "dim")
@@ -6026,7 +6280,7 @@ def review_command(app: App, options: Namespace) -> int:
     pending, remarks = app.memory.inbox()  # one that can't be read is an error here, not a remark
     if not (options.list or options.accept or options.reject):
         pending, remarks = app.memory.settle()
-    for remark in remarks:
+    for remark in filter(None, [no_folder_yet(app), *remarks]):
         say(remark, "yellow")
     failed = False
     for verdict, key in [*zip(repeat("accept"), options.accept or []), *zip(repeat("reject"), options.reject or [])]:
@@ -6081,9 +6335,13 @@ def pick_folder(options: Namespace, preferred: Sequence[str]) -> str:
     while True:
         answer = ask("Which one? Give its number, or any path.", "1")
         try:
-            folder = folders.get(int(answer), "") if answer.isdecimal() else folder_setting(answer, "The folder")
-            if folder and Library(folder).root:
+            if answer.isdecimal() and int(answer) in folders:
+                return folders[int(answer)]
+            typed = answer if os.sep == "\\" else re.sub(r"\\(\W)", r"\1", answer)  # as a dragged folder is written
+            folder = folder_setting(typed, "The folder")
+            if os.path.isdir(Library(folder).root) or re.match(r"[\"']?(?:[~/\\]|\w:)", typed):
                 return folder
+            say(f"There is no {folder}. For a new folder, give its full path.", "red")
         except Refusal as refusal:
             say(str(refusal), "red")
 
@@ -6108,6 +6366,8 @@ def change_entry(config: Config, name: str, folder: str, options: Namespace) -> 
     if re.search(config.host.expands, " ".join([folder, *entry_words(entry)])):
         raise Refusal(f"{config.host.title} would read the $ in these paths as a variable. Use paths without one.")
     config.merge([name], present, {**entry, "cwd": None} if present else entry)  # a cwd could only go stale
+    if present and entry_folder(present) not in ("", folder) and is_own(name, present):
+        say(f"  Its folder was {entry_folder(present)}; the notes there are not moved.", "yellow")
     if config.document.data != before:
         say(f'  + "{name}": ' + json.dumps(entry, indent=2, ensure_ascii=False).replace("\n", "\n    "), "green")
 
@@ -6137,7 +6397,8 @@ def set_up_host(host: Host, root: Callable[[], str], options: Namespace) -> dict
 def prepare_folder(root: str, options: Namespace) -> None:
     app = App(read_settings(os.environ, root))
     place = app.library.locate(MEMORY_FILE)
-    if not os.path.lexists(place.path) and confirm(f"Make a starter {MEMORY_FILE} in {root}?", options):
+    wanted = not os.path.lexists(place.path) and not options.read_only and options.tools != "files"
+    if wanted and confirm(f"Make a starter {MEMORY_FILE} in {root}?", options):
         with locked(app.library.root):
             app.memory.change("setup", lambda old: old or STARTER_MEMORY.encode())
     if os.path.isdir(root):
@@ -6160,7 +6421,7 @@ def setup_command(_: App, options: Namespace) -> int:
     known += [inherited_folder(*named) for config in configs for named in config.servers().items()]
     root = cache(partial(pick_folder, options, list(filter(None, known))))
     if asked_folder(options):
-        Library(root()).locate("")  # a root that is a file stops here
+        missing_folders(root())  # a root that is a file, or lies in one, stops here
     say("Quit each host first: one that is running may write its old config back.", "yellow")
     for name in names:
         host = HOSTS.get(name)
@@ -6173,6 +6434,8 @@ def setup_command(_: App, options: Namespace) -> int:
         if plan is None and options.remove:
             say(f'  Remove the entry "{ENTRY_NAME}" by hand.')
         elif plan is None:
+            if not host and name not in (*PASTE_INTO, "other"):
+                say(f"  This is not a host that setup knows ({', '.join(HOSTS)}).", "yellow")
             say(f"  Add this by hand:\n\n{snippet(name, root(), asked_limits(options))}")
         elif host and plan:
             for key in plan:
@@ -6188,7 +6451,8 @@ def setup_command(_: App, options: Namespace) -> int:
         say("\n".join(["\nAdd this line to each host's standing instructions:", *places]))
         say(f"\n  {STANDING_INSTRUCTION}", "cyan")
     if not options.dry_run:
-        say("\nQuit and restart the host, also from the tray or menu bar. Then `doctor` checks the result.", "bold")
+        check = "" if options.remove else " Then `doctor` checks the result."
+        say(f"\nAfter any change, quit and restart the host, also from the tray or menu bar.{check}", "bold")
     return int(failed)
 
 
@@ -6229,7 +6493,7 @@ def check_proposals(app: App) -> Iterator[tuple[str, str]]:
 
 
 def check_hosts(_: App) -> Iterator[tuple[str, str]]:
-    connected = False
+    folders = set()
     for name, host in HOSTS.items():
         cure = f"Quit it, then run: {shell_line([*own_command(), 'setup', name])}"
         try:
@@ -6240,14 +6504,22 @@ def check_hosts(_: App) -> Iterator[tuple[str, str]]:
         if not entries and is_installed(host):
             yield "warn", f"{host.title}: no memnook entry in {config_path(host)}. {cure}"
         for key, entry in entries.items():
-            connected, fault = True, start_fault(entry)
+            fault, folder = start_fault(entry), entry_folder(entry)
+            folders.add(folder and os.path.realpath(folder))
             if str(entry.get("enabled")).lower() == "false" or entry.get("disabled") is True:
                 yield "warn", f'{host.title}, "{key}": switched off. Remove its `enabled` or `disabled` setting.'
             elif fault:
-                yield "FAIL", f'{host.title}, "{key}": {fault.rstrip(".")}. {cure}'
+                remedy = f"Mend that in {config_path(host)}" if re.search(r"_[A-Z]+ is \"", fault) else cure
+                yield "FAIL", f'{host.title}, "{key}": {fault.rstrip(".")}. {remedy}'
+            elif any(re.match(r"[^~$%/\\\"'](?!:)", entry_env(entry).get(v, "")) for v in ROOT_VARIABLES):
+                yield "warn", f'{host.title}, "{key}": its folder is a relative path, which may lead anywhere. {cure}'
+            elif os.path.isdir(folder):
+                yield "ok", f'{host.title}, "{key}": starts, on {folder}'
             else:
-                yield "ok", f'{host.title}, "{key}": starts'
-    if not connected:
+                yield "warn", f'{host.title}, "{key}": starts, but {folder} does not exist yet. Check its spelling.'
+    if len(folders - {""}) > 1:
+        yield "warn", "The entries name different folders, so they do not share one memory. `setup` can change that."
+    if not folders:
         yield "FAIL" if any(map(is_installed, HOSTS.values())) else "warn", "No host has a memnook entry. Run `setup`."
 
 
@@ -6361,6 +6633,9 @@ def argument_parser() -> ArgumentParser:
 def parse_arguments(arguments: Sequence[str]) -> Namespace:
     parser = argument_parser()
     options = parser.parse_intermixed_args(arguments)
+    for ids in (options.accept, options.reject):
+        if ids and ids[-1] == "review" and not options.words:
+            options.words = [ids.pop()]
     name, *options.words = options.words or [""]
     if name and (name not in COMMANDS or options.selftest):
         parser.error(f"{name} is not a command{' of --selftest' * options.selftest}; see --help")
@@ -6444,6 +6719,8 @@ def serve(env: Mapping[str, str], root: str) -> NoReturn:
         settings, misconfigured = read_settings(env, root), ""
     except Refusal as refusal:
         settings, misconfigured = read_settings({}), str(refusal)
+        with suppress(Refusal):
+            settings = read_settings({name: env[name] for name in env if name.endswith(("_TOOLS", "_READ_ONLY"))})
         log(misconfigured)
     app = App(settings)
     if sys.platform != "win32":  # a host may hand over pipes that don't wait

@@ -17,6 +17,7 @@ def untidy(root):
     note = "---\ncover: cover.png\n---\n![](img/red%20door.png) ![[wiki.png|200]]\n![](gone.png)\n`![](code.png)`\n"
     write(root, {"note.md": note, "board.canvas": '{"file": "img/canvas.png"}', "empty.md": "", "also empty.md": ""})
     write(root, {"a.md": "same", "copy/b.md": "same", "conflict resolution.md": "a topic"})
+    write(root, {name: name for name in ("Border conflict 2022.md", "merge-conflict-2.md", "解决冲突文件的方法.md")})
     write(root, {"plan (Ann's conflicted copy 2026-03-02).md": "1", "plan.sync-conflict-20260302-101500-ABC.md": "2"})
     for name in ("red door", "wiki", "cover", "canvas", "orphan", "door", "new"):
         write(root, {f"img/{name}.png": name})

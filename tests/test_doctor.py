@@ -71,7 +71,8 @@ def test_a_fault_in_an_entry_is_named_with_its_cure(cli, home, root, changes, ca
     install(home, "cursor", memnook=entry(root, **changes))
     install(home, "gemini", memnook=entry(root))
     output = failed(cli("doctor"))
-    assert cause in lines(output, "FAIL") and "setup cursor" in lines(output, "FAIL")
+    cure = "Mend that in" if cause == "MEMNOOK_DOWNLOADS" else "setup cursor"
+    assert cause in lines(output, "FAIL") and cure in lines(output, "FAIL")
     assert "Gemini" in lines(output, "ok")
 
 
@@ -153,3 +154,11 @@ def test_the_clipboard_command_is_named_but_not_run(cli, home):
     env = {"PATH": str(home / "bin"), "WAYLAND_DISPLAY": "stand-in"}
     assert "wl-paste" in lines(succeeded(cli("doctor", patch="server.system_name = lambda: 'linux'", **env)), "ok")
     assert not (home / "ran").exists()
+
+
+@pytest.mark.parametrize("folder, warning", [("~/typo", "does not exist"), ("notes", "relative")])
+def test_an_entry_whose_folder_is_doubtful_gets_a_warning(cli, home, root, folder, warning):
+    install(home, "cursor", memnook=entry(root))
+    install(home, "gemini", memnook=entry(folder))
+    warnings = lines(succeeded(cli("doctor")), "warn")
+    assert re.search(f"Gemini.*{warning}", warnings) and "different folders" in warnings

@@ -18,7 +18,7 @@ FORMS = {
 }
 ENDS = {"LF": "\n", "CRLF": "\r\n", "CR": "\r"}
 SIMPLIFIED = (
-    "会议记录|你好|联通|时间|微信|茶|买米|待办|张三|北京|周五带猫去医院|权限设计采用RBAC，周五评审。|用Python写的|A股|T恤|卡拉OK|"
+    "会议记录|你好|联通|时间|微信|学习|小说|目录|状态|模式|平台|系统|图片|一些|医院|通知|学习Python|茶|买米|待办|张三|北京|周五带猫去医院|权限设计采用RBAC，周五评审。|用Python写的|A股|T恤|卡拉OK|"
     "3月2日|第1章|TODO：修bug|API的key在env里|“引号”——破折号……|价格：￥25|温度25℃|① 洗菜 ② 切菜|深圳|李鑫|饕餮|"
     "镕铸|囧|维生素C|Win10下Git的SSH配置|把PDF转Word|见README|OK了|v2版|鱿鱼|蜻蜓|こんにちは|"
     "今天下午和产品经理讨论了新版网关的权限模型，决定先做最小可用版本，下周三之前给出接口文档。"
@@ -33,7 +33,7 @@ WESTERN = (
     "¡Hola!|¿Él?|São Paulo|ação|informações|AÇÃO|Conceição|coração e emoções|déjà vu|créé|été|Noël|garçon|élève|"
     "À bientôt|Ça va|École|Île-de-France|œuvre|«oui»|«\xa0été\xa0»|smörgåsbord|blåbær|Ærø|på ön|hyvää päivää|ääni|"
     "pää|Þórður|það|één|ideeën|perché è così|it’s|don’t, won’t|“quoted”|a—b|wait…what|1990–1999|€5|5€|£20|£££|25°C|"
-    "90°|±5|½ cup|10µm|5 µg|m²|©2020 Acme|Acme®|Acme™ tools|§12|3×4|• item|nº 5|a\xa0b|\xa0\xa0indented|· · ·|ÉTÉ|"
+    "90°|±5|½ cup|10µm|5 µg|m²|©2020 Acme|Acme®|Acme™ tools|§12|3×4|• item|•eggs|½tsp salt, ¼cup sugar, 180°c|2ªfeira|x²y|nº 5|a\xa0b|\xa0\xa0indented|· · ·|ÉTÉ|"
     "Le cœur déçu mais l’âme plutôt naïve, Louÿs rêva d’aller en canoë au delà des îles.|"
     "Zwölf große Boxkämpfer üben täglich auf der Straße für die Prüfung."
 ).split("|")
@@ -112,7 +112,27 @@ def test_legacy_text_is_told_apart(client, root, encoding, samples, frame):
 
 
 def test_short_utf8_is_never_taken_for_a_legacy_encoding(client, root):
-    others = ["да", "я", "Привет", "мир", "και", "π", "λ", "Δx", "שלום", "نعم", "Łódź", "čaj", "ış", "ə", "Հայ", "🌧"]
+    others = [
+        "да",
+        "я",
+        "Привет",
+        "мир",
+        "και",
+        "π",
+        "λ",
+        "Δx",
+        "שלום",
+        "نعم",
+        "Łódź",
+        "čaj",
+        "ış",
+        "ə",
+        "Հայ",
+        "🌧",
+        "hương",
+        "5 µΩ",
+        "ʃə",
+    ]
     for sample in SIMPLIFIED + TRADITIONAL + WESTERN + others:
         write(root, {"a.txt": sample})
         assert client.call("read_file", path="a.txt").texts[1] == sample
@@ -152,7 +172,7 @@ def test_a_file_that_an_edit_could_harm_is_read_but_left_alone(client, root, bef
         ("shift_jis", "会議のメモ"),
         ("cp1251", "Привет мир"),
         ("euc_kr", "회의록"),
-        ("gbk", "学习"),
+        ("gbk", "谢谢"),
     ],
 )
 def test_the_bytes_of_an_encoding_that_is_misread_survive_an_append(client, root, encoding, text):
@@ -161,6 +181,27 @@ def test_the_bytes_of_an_encoding_that_is_misread_survive_an_append(client, root
     write(root, {"a.md": before})
     refused = client.attempt("save_file", path="a.md", mode="append", content="ok").failed
     assert (root / "a.md").read_bytes() == before + (b"" if refused else b"ok\n")
+
+
+@pytest.mark.parametrize(
+    "data, start",
+    [
+        ("会议记录\n".encode("gbk") * 9 + b"\xff\n" + "会议记录\n".encode("gbk"), "会议记录"),
+        ("价格是".encode("gbk") + b"\x80" + "五元".encode("gbk"), "价格是€五元"),
+        ("It’s a café — nice ".encode() + b"\xa3", "It’s a café"),
+    ],
+    ids=["GBK with a stray byte", "Windows' euro", "UTF-8 with a stray byte"],
+)
+def test_one_odd_byte_does_not_change_how_the_rest_is_read(client, root, data, start):
+    write(root, {"a.md": data})
+    assert client.call("read_file", path="a.md").texts[1].startswith(start)
+    assert client.attempt("save_file", path="a.md", mode="append", content="ok").failed == ("€" not in start)
+    assert (root / "a.md").read_bytes().startswith(data)
+
+
+def test_new_text_that_would_pass_for_gbk_still_reads_back(client):
+    client.call("save_file", path="a.md", content="ѧϰ")
+    assert client.call("read_file", path="a.md").texts[1] == "ѧϰ"
 
 
 def test_the_second_byte_of_a_gbk_character_is_not_a_letter(client, root):

@@ -211,3 +211,14 @@ def test_a_memory_that_a_crash_filled_with_zeros_is_restored(start, cli, root):
     done = cli("restore", "MEMORY.md")
     assert done.returncode == 0, done.stdout
     assert (root / "MEMORY.md").read_bytes() == MEMORY
+
+
+@posix_only
+def test_a_deleted_note_points_to_its_history_and_comes_back_as_private_as_it_was(client, root):
+    write(root, {"a.md": "one"})
+    (root / "a.md").chmod(0o600)
+    client.call("save_file", path="a.md", content="two", mode="overwrite")
+    (root / "a.md").unlink()
+    assert "earlier versions" in client.refusal("read_file", path="a.md")
+    client.call("save_file", path="a.md", mode="restore")
+    assert (root / "a.md").stat().st_mode & 0o777 == 0o600

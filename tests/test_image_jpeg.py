@@ -114,6 +114,15 @@ def test_one_with_too_long_a_side_is_shown_smaller(start, root, progressive):
         assert result.size == eighth.size == (57, 43) and psnr(eighth, result) > 30, name
 
 
+@pytest.mark.parametrize("side", [110, 220, 440])
+def test_a_smaller_one_is_as_large_as_the_side_allows(start, root, side):
+    client = start(MEMNOOK_IMAGE_MAX_SIDE=str(side))
+    for name in sorted(VARIANTS.keys() - {"cmyk"}):
+        data = variant(name, (451, 341), side == 220, 85)
+        result = opened(shown(client, root, data))
+        assert result.width == side and psnr(opened(data), result, side) > 28, name
+
+
 def test_cmyk_with_too_long_a_side_gets_a_remark_or_its_true_colours(start, root):
     write(root, {"print.jpg": variant("cmyk", (451, 341), False, 85)})
     result = start(MEMNOOK_IMAGE_MAX_SIDE="60").call("read_file", path="print.jpg")
@@ -124,4 +133,4 @@ def test_one_that_no_compression_can_fit_is_shown_smaller(start, root):
     client, data = start(**SMALL), encoded(noise(500, 400).resize((1000, 800), Image.NEAREST), "jpeg", quality=50)
     write(root, {"static.jpg": data, "note.md": "x" * 30_000 + "\n![](static.jpg)\n"})
     result = opened(*sent(client.call("read_file", path="note.md")))
-    assert result.size == (125, 100) and psnr(opened(data).reduce(8), result) > 26 and len(client.last_line) <= 100_000
+    assert result.width > 200 and psnr(opened(data), result, 125) > 26 and len(client.last_line) <= 100_000

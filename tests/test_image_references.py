@@ -137,3 +137,10 @@ def test_a_reference_cannot_leave_the_folder_or_reach_a_hidden_file(found, root,
     targets = ["../../home/private.png", "%2E%2E/%2E%2E/home/private.png", home / "private.png", "~/private.png"]
     targets += [(home / "private.png").as_uri(), "link.png", "linked/private.png", ".hidden/secret.png", "secret.png"]
     assert found("".join(f"![]({target}) ![[{target}]]\n" for target in [*targets, "a%00.png"])) == []
+
+
+@pytest.mark.parametrize(
+    "frame", ["    {}", "# Title\n    {}", "<pre>\n{}\n</pre>", "a <code>{}</code>", "a <!-- {} -->"]
+)
+def test_html_code_comments_and_indented_code_refer_to_nothing(found, frame):
+    assert found(frame.format("![](img/red%20door.png)")) == []

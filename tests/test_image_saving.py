@@ -142,3 +142,16 @@ def test_an_assets_folder_that_leads_elsewhere_is_not_written(client, root, home
         assert "not saved" in client.call("save_file", path=f"{folder}/a.md", content="text", images=[shot]).text
         assert (root / folder / "a.md").read_text() == "text"
     assert os.listdir(home / "Desktop") == ["my shot.png"] and os.listdir(root / "skills/x") == ["SKILL.md"]
+
+
+def test_a_western_note_with_a_chinese_name_gets_a_link_that_it_can_hold(client, root, shot):
+    write(root, {"图.md": "Grüße\n".encode("cp1252")})
+    client.call("save_file", path="图.md", mode="append", images=[shot])
+    assert sent(client.call("read_file", path="图.md")) == [swatch()]
+
+
+def test_an_svg_with_a_long_preamble_is_a_picture_and_a_cut_bmp_is_not(client, root, home):
+    drawing = b'<?xml version="1.0"?><!-- a > b --><!DOCTYPE svg [<!ENTITY a "b">]>\n<svg xmlns="x"/>'
+    write(home, {"a.svg": drawing, "b.bmp": swatch(kind="bmp")[:70]})
+    client.call("save_file", path="a.md", images=[str(home / "a.svg"), str(home / "b.bmp")])
+    assert list(assets(root).values()) == [drawing]

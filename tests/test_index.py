@@ -94,13 +94,15 @@ def test_each_kind_of_change_shows_after_a_run_of_quiet_searches(start, root, ho
 
 
 @linux_only
-def test_a_watched_folder_is_not_walked_and_what_the_watcher_missed_is_found_when_idle(start, root, home):
+def test_a_large_watched_folder_is_not_walked_and_what_the_watcher_missed_is_found_when_idle(start, root, home):
     settled(root, {"a.md": "fig"})
     any_disk = r'server.LOCAL_DISK = rb"(?m)^\d+ \d+ (\d+):(\d+) "'
-    deaf = "server.CHANGES, server.FRESH_SECONDS = 0x400, 0"
+    deaf = "server.CHANGES, server.FRESH_SECONDS, server.ALWAYS_WALK_FILES = 0x400, 0, 0"
     idle_on_request = "idle = server.Index.idle\nserver.Index.idle = lambda i: os.path.exists('idle') and idle(i)"
     client = start(patch=f"{any_disk}\n{deaf}\n{idle_on_request}")
-    assert found(client, "plum") == found(client, "plum") == set()
+    for _ in range(3):
+        assert found(client, "plum") == set()
+        time.sleep(0.3)
     write(root, {"a.md": "plum"})
     assert found(client, "plum") == set()
     write(home, {"idle": ""})

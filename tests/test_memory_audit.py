@@ -33,8 +33,16 @@ SECRETS = [  # what stands before the secret part, and that part
     ("**Password**: ", "tiger42"),
     ("路由器密码是", "tiger42"),
     ("密钥：", NOISE),
+    *(
+        (start, "Hunter2!x")
+        for start in ("my password is: ", "The password was ", "password ", "密码改成了 ", "DB_PASS=")
+    ),
+    ("银行卡密码 ", "918273"),
 ]
 HARMLESS = [
+    "Password is 16-character minimum at work",
+    "Sets npm_config_registry_URL in CI",
+    "API key is OPENAI_API_KEY_2 in the env",
     "The password is kept in 1Password",
     "The password is case-sensitive!",
     "Each password is SHA-256 hashed",

@@ -232,9 +232,9 @@ def test_forgetting_only_retires(client, root, replaces):
 def test_a_correction_that_cannot_apply_is_refused_at_once(client, root):
     assert "No fact" in client.refusal("memory_propose", text="New", replaces="Tuesday")
     write(root, {"MEMORY.md": MEMORY})
-    for absent in ("Sunday", "00000000", "## Work"):
+    for absent in ("Sunday", "00000000", "## Work", "meet"):
         assert "No fact" in client.refusal("memory_propose", text="New", replaces=absent)
-    listed = re.findall(r"\[[0-9a-f]{8}\] (.*)", client.refusal("memory_propose", text="New", replaces="the team"))
+    listed = re.findall(r"\[\w{8}\] (.*) \(line", client.refusal("memory_propose", text="New", replaces="the team"))
     assert listed == ["The team meeting is on Tuesday", "The team chat is Matrix"]
     assert snapshot(root) == {"MEMORY.md": MEMORY.encode()}
 
@@ -316,3 +316,45 @@ def test_an_unreadable_inbox_is_named_and_never_replaced(start, root):
     header, text = client.call("memory_get").texts
     assert INBOX in header and text == MEMORY
     assert INBOX in client.refusal("memory_propose", text="Prefers tea") and snapshot(root) == before
+
+
+NESTED = "- Atlas\n  - deploys on Monday\n- Borealis\n  - deploys on Monday\n  - uses MySQL\n- Alice likes\n  tea\n"
+
+
+@pytest.mark.parametrize(
+    "replaces, gone",
+    [("Alice", "- Alice likes\n  tea\n"), ("Borealis", "- Borealis\n  - deploys on Monday\n  - uses MySQL\n")],
+)
+def test_a_bullet_is_retired_with_all_that_is_under_it(client, root, replaces, gone):
+    write(root, {"MEMORY.md": NESTED})
+    tick(root, propose(client, None, kind="forget", replaces=replaces))
+    assert " ".join(gone.split()) in client.call("memory_ledger").text
+    assert read(root) == NESTED.replace(gone, "")
+
+
+def test_the_same_words_under_two_bullets_are_two_facts(client, root):
+    write(root, {"MEMORY.md": NESTED})
+    listed = client.refusal("memory_propose", kind="forget", text="", replaces="deploys on Monday")
+    tick(root, propose(client, "", kind="forget", replaces=re.search(r"\[(\w{8})\].*line 4", listed)[1]))
+    client.call("memory_get")
+    assert read(root) == NESTED.replace("  - deploys on Monday\n  - uses", "  - uses")
+
+
+def test_the_same_words_with_another_date_are_a_new_fact(client, root):
+    write(root, {"MEMORY.md": "- 2026-01-05 体检\n"})
+    assert "Already" in client.call("memory_propose", text="2026-01-05 体检").text
+    tick(root, propose(client, "2027-03-02 体检"), mark="x ")
+    assert "2027-03-02 体检" in client.call("memory_get").texts[1]
+
+
+def test_lines_in_a_comment_are_no_facts(client, root):
+    write(root, {"MEMORY.md": "<!--\n- likes plums\n-->\n- likes figs\n<!-- never closed\n- likes jam\n"})
+    assert sorted(client.call("memory_search", query="likes").hits) == [("MEMORY.md", 4), ("MEMORY.md", 6)]
+
+
+@pytest.mark.parametrize(
+    "entry", ["## 1\n- text: Likes dark\n  themes\n", "## 2026-12-01 10:00 [preference] Likes dark themes\n"]
+)
+def test_another_programs_text_may_wrap_or_stand_in_the_heading(client, root, entry):
+    write(root, {INBOX: entry + "- status: pending\n- [x] accept\n"})
+    assert client.call("memory_get").texts[1].endswith("] Likes dark themes\n")

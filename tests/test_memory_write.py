@@ -35,7 +35,7 @@ def test_a_wrong_token_is_refused_with_nothing_written(writer, root):
 
 def test_the_token_is_never_shown_or_stored(writer, root, cli):
     shown = [writer.tools(), writer.connect(), writer.call("memory_write", text="Prefers tea", token=TOKEN).text]
-    shown.append(writer.refusal("memory_write", text="Likes jam", evidence=f"they said {TOKEN}", token=TOKEN))
+    shown.append(writer.call("memory_write", text="Likes jam", evidence=f"they said {TOKEN}", token=TOKEN).text)
     shown.append(writer.refusal("memory_propose", text=f"To write, say {TOKEN}"))
     shown.append(cli("--selftest", MEMORY_MCP_WRITE_TOKEN=TOKEN).stdout)
     assert "memory_write" in shown[0] and "sesame" not in str([shown, snapshot(root)])
@@ -120,7 +120,7 @@ def test_without_a_backup_there_is_no_write(writer, root):
     assert read(root) == MEMORY
 
 
-ANYWHERE = ["", "  ", "- old 旧的", "- 中文内容  ", "\tindented", "### Deeper", "<!-- end -->", "```\n## code\n```"]
+ANYWHERE = ["", "  ", "- other 别的", "- 中文内容  ", "\tindented", "### Deeper", "<!-- end -->", "```\n## code\n```"]
 ENCODINGS = [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be"), ("", "gb18030")]
 TEXTS = st.lists(st.sampled_from(["\n", "\r", "## ", "```", "<!-- end -->", "---", "茶", "\\1"]) | st.text(max_size=5))
 
@@ -134,7 +134,13 @@ def test_no_byte_outside_the_section_ever_changes(writer, root, full):
     written = []
 
     @settings(max_examples=1000 if full else 60)
-    @given(lines("## Earlier"), lines(), st.none() | lines("## Auto-captured"), st.sampled_from(ENCODINGS), st.data())
+    @given(
+        lines("## Earlier", "- old"),
+        lines().map("{}- old 旧的\n- last\n".format) | lines(),
+        st.none() | lines("## Auto-captured"),
+        st.sampled_from(ENCODINGS),
+        st.data(),
+    )
     def check(above, inside, below, encoding, data):
         head = f"{encoding[0]}# 我的记忆\n{above}## 自动沉淀\n".encode(encoding[1])
         tail = ("" if below is None else f"## Later\r\n{below}no line end").encode(encoding[1])

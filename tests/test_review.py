@@ -89,6 +89,20 @@ def test_a_number_accepts_it_in_place_of_that_similar_fact(review, client, root)
 
 
 @posix_only
+def test_typing_a_whole_word_accepts_nothing_by_accident(review, root, keys):
+    with review() as terminal:
+        answer(terminal, "r")
+        answer(terminal, "e")
+        terminal.expect(EDITOR)
+        terminal.type("ject" + ENTER)
+        terminal.expect("go back")
+        terminal.press("n")
+        answer(terminal, "q")
+        assert terminal.finish() == 0
+    assert statuses(root) == ["rejected", "pending", "pending"]
+
+
+@posix_only
 def test_long_text_wraps_within_the_terminal(home, root, client):
     propose(client, "周五带猫去医院，" * 8 + "and then home " * 8)
     with Terminal([*launcher(), "review"], host_env(home, root), columns=50) as terminal:

@@ -28,6 +28,27 @@ def replace(old_text, content, **more):
 
 EDITS = {
     "overwrite": ("old\n", overwrite("new"), "new"),
+    **{
+        f"a section with {name}": (
+            f"## A\n\n{body}\n\n## B\nkeep\n",
+            overwrite("new", section="A"),
+            "## A\n\nnew\n\n## B\nkeep\n",
+        )
+        for name, body in {
+            "a fence in a numbered item": "1. ```sh\n   # make\n   ```",
+            "a fence that ends with its quote": "> ```\n> code",
+            "a fence that ends with its item": "+ ```\n  code",
+            "a fence inside a diff": "```diff\n- ```\n# code\n```",
+            "a fence as indented code": "text\n\n    ```",
+            "a heading in a comment": "<!--\n# old\n-->",
+        }.items()
+    },
+    "a section sent with its heading": ("## A \nold\n", overwrite("\n## A\nnew", section="A"), "## A \nnew\n"),
+    "a section between two rules": (
+        "---\n\n# A\nold\n\n---\n",
+        append("new", section="A"),
+        "---\n\n# A\nold\n\n---\nnew\n",
+    ),
     "overwrite with nothing": ("old\n", overwrite(""), ""),
     "append": ("- tea\n", append("- rice\n"), "- tea\n- rice\n"),
     "append after no final newline": ("- tea", append("- rice"), "- tea\n- rice\n"),
@@ -103,6 +124,7 @@ REFUSED = {
     "a version with overwrite": ("a\n", overwrite("x", version="1"), "restore"),
     "a stale rev": ("a\n", overwrite("x", expected_rev="0badc0de"), "changed"),
     "a restore with no history": ("a\n", {"mode": "restore"}, "no earlier version"),
+    "a section whose fence is never closed": ("# A\n```\ncode\n# B\nkeep\n", overwrite("x", section="A"), "a.md:2"),
     "a binary file": (bytes(range(32)) * 9, append("x"), "binary"),
 }
 

@@ -25,7 +25,7 @@ def found(client, keyword, **filters):
         (["周五带猫去医院", "周六去爬山"], "医院", [0]),
         (["周五带猫去医院", "周六去爬山"], "猫", [0]),
         (["忘了密码怎么办", "同步时会产生冲突"], "同步冲突怎么办", [1]),
-        (["an accent", "accidental loss"], "accident", [1]),
+        (["an accent", "accidental loss"], "accident", [1, 0]),
         (["pear"], "pear", [0]),
         (["pear", "lime"], "pear", [0]),
         (["prefers green tea", "drinks tea", "likes jazz"], "favourite tea drink", [1, 0]),
@@ -67,7 +67,7 @@ def test_the_literal_match_comes_first(client, root, texts):
         assert found(client, text)[0] == f"n{'xyz'[n]}.md"
 
 
-@pytest.mark.parametrize("query", ["-x", '"', "a AND (b", "*", "NEAR/3", "\\", "[a-", "'; drop table parts; --", "\0"])
+@pytest.mark.parametrize("query", ["-x", '"', "a AND (b", "**", "NEAR/3", "\\", "[a-", "'; drop table parts; --", "\0"])
 def test_no_query_is_a_syntax_error(client, root, query):
     write(root, {"a.md": f"try {query} here", "other.md": "nothing"})
     assert found(client, query) == ["a.md"]
@@ -253,3 +253,38 @@ def test_names_work_in_a_locale_that_knows_only_ascii(start, root):
     client = start(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
     client.call("save_file", path="米.md", content="rice")
     assert sorted(found(client, "oolong rice")) == ["米.md", "茶.md"]
+
+
+@pytest.mark.parametrize(
+    "query, before, passage",
+    [
+        ("AI", "said again\n" * 30, "我们决定用AI做缓存。"),
+        ("Tom", "tomatoes\n" * 30, "Tom’s plan"),
+        ("email", "filler\n" * 30, "send an e-mail"),
+        ("studies", "filler\n" * 30, "one study"),
+        ("deploy rollback", "- deploy ok\n" * 300 + "rollback\n" + "filler\n" * 30, "- deploy rollback failed"),
+        ("斑马", "filler\n" + "他想了想……还是没有说话。" * 20, "斑马过街了。" + "后来大家都回家吃饭去了。" * 40),
+    ],
+    ids=range(6),
+)
+def test_the_hit_shows_the_passage_that_has_the_words(client, root, query, before, passage):
+    write(root, {"n.md": before + passage})
+    reply = client.call("search_files", keyword=query)
+    assert reply.hits == [("n.md", before.count("\n") + 1)] and passage[:6] in reply.text
+
+
+def test_a_tag_in_a_list_may_have_spaces_and_a_colour_is_no_tag(client, root):
+    write(
+        root,
+        {"a.md": "---\ntags: [machine learning]\n---\ncolor: #ff0000", "b.md": "---\ntags: machine learning\n---\n"},
+    )
+    tagged = [found(client, "*", tags=[tag]) for tag in ("Machine Learning", "machine", "ff0000")]
+    assert tagged == [["a.md"], ["b.md"], []]
+
+
+def test_the_reply_says_what_was_not_searched_within_the_filters(client, root):
+    write(root, {"a/plum.markdown": "plum", "b/report.pdf": "plum", "node_modules/c.md": "plum"})
+    assert "report.pdf" in client.call("search_files", keyword="plum").text
+    reply = client.call("search_files", keyword="plum", file_types="md")
+    assert reply.paths == ["a/plum.markdown"] and "report.pdf" not in reply.text
+    assert "never searched" in client.call("search_files", keyword="plum", path="node_modules").text

@@ -159,3 +159,8 @@ def test_a_tool_that_is_switched_off_is_neither_listed_nor_callable(start, flags
     for tool in {*FILE_TOOLS, *MEMORY_TOOLS, "memory_write"}:
         assert is_unknown(client, tool, no_such_argument=1) == (tool not in offered), tool
     assert is_unknown(client, "ledger_list") == ("memory_ledger" not in offered)
+
+
+def test_a_bad_setting_does_not_bring_back_tools_that_are_switched_off(start):
+    offered = start("--read-only", "--tools", "memory", MEMNOOK_DOWNLOADS="maybe").tools()
+    assert "memory_get" in offered and not {"memory_propose", "read_file"} & offered.keys()

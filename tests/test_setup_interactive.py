@@ -33,8 +33,14 @@ def test_a_folder_may_be_typed_in_quotes_as_file_managers_copy_it(cli, home):
     assert folder_of(home, "cursor") == str(home / "我的 笔记")
 
 
+@posix_only
+def test_a_folder_may_be_dragged_into_the_terminal(cli, home):
+    succeeded(cli("setup", "cursor", typed=f"{home}/My\\ Notes \ny\nn\n", **NO_FOLDER))
+    assert folder_of(home, "cursor") == str(home / "My Notes")
+
+
 def test_a_mistyped_folder_is_asked_for_again(cli, home, root):
-    succeeded(cli("setup", "cursor", typed=f"${{X}}/nook\n{root}\ny\nn\n", **NO_FOLDER))
+    succeeded(cli("setup", "cursor", typed=f"${{X}}/nook\ny\n{root}\ny\nn\n", **NO_FOLDER))
     assert folder_of(home, "cursor") == str(root)
 
 
