@@ -513,7 +513,7 @@ def reads_as_chinese(data: bytes) -> bool:
 
 def is_gbk_by_chance(data: bytes, text: str) -> bool:
     """A few common Han characters can be valid UTF-8, which then reads as letters that no language puts together."""
-    if len(data) - len(text) not in range(2, 20) or re.search(rb"[\x80-\xa0\xd8-\xff]", data):
+    if len(data) - len(text) not in range(2, 2000) or re.search(rb"[\x80-\xa0\xd8-\xff]", data):
         return False
     return bool(re.search(SELDOM_WRITTEN, text)) and all(len(run) > 1 for run in re.findall("[^\0-\x7f]+", text))
 
@@ -3097,22 +3097,25 @@ class Corpus:
 
 
 def needle_spots(folded: str, needles: Mapping[str, float]) -> list[tuple[int, str]]:
-    """Where the needles occur, in order. A very common one is followed up only near the weightier ones."""
+    """Where the needles occur, in order. A very common one is followed up only near the others."""
     views: dict[bool, str] = {}
-    spots: list[tuple[int, str]] = []
+    spots, unfinished = list[tuple[int, str]](), {}
     for needle in needles:
         if (latin := needle.isascii()) not in views:  # any other character ends a Latin word, as in 用AI做
             views[latin] = (
                 f" {folded} ".encode("ascii" if latin else "utf-8", "replace").translate(PUNCTUATION).decode()
             )
-        view, earlier, shift = views[latin], len(spots), needle[0] != " "
+        view, most = views[latin], len(spots) + SPOTS_PER_NEEDLE
         at = view.find(needle)
-        while at >= 0 and len(spots) < earlier + SPOTS_PER_NEEDLE:
-            spots.append((at - shift, needle))
+        while at >= 0 and len(spots) < most:
+            spots.append((at - (needle[0] != " "), needle))
             at = view.find(needle, at + 1)
-        for spot, _ in spots[: min(earlier, SPOTS_PER_NEEDLE)] if at >= 0 else ():
-            if (near := view.find(needle, max(at, spot - PASSAGE_CHARS // 4), spot + PASSAGE_CHARS)) >= 0:
-                spots.append((near - shift, needle))
+        if at >= 0:
+            unfinished[needle] = at
+    rare = [spot for spot, needle in spots if needle not in unfinished] if unfinished else []
+    for needle, at in unfinished.items():
+        nearby = (views[needle.isascii()].find(needle, max(at, spot - 20), spot + PASSAGE_CHARS) for spot in rare)
+        spots += [(near - (needle[0] != " "), needle) for near in nearby if near >= 0]
     return sorted(spots)
 
 

@@ -33,7 +33,8 @@ WESTERN = (
     "¡Hola!|¿Él?|São Paulo|ação|informações|AÇÃO|Conceição|coração e emoções|déjà vu|créé|été|Noël|garçon|élève|"
     "À bientôt|Ça va|École|Île-de-France|œuvre|«oui»|«\xa0été\xa0»|smörgåsbord|blåbær|Ærø|på ön|hyvää päivää|ääni|"
     "pää|Þórður|það|één|ideeën|perché è così|it’s|don’t, won’t|“quoted”|a—b|wait…what|1990–1999|€5|5€|£20|£££|25°C|"
-    "90°|±5|½ cup|10µm|5 µg|m²|©2020 Acme|Acme®|Acme™ tools|§12|3×4|• item|•eggs|½tsp salt, ¼cup sugar, 180°c|2ªfeira|x²y|nº 5|a\xa0b|\xa0\xa0indented|· · ·|ÉTÉ|"
+    "90°|±5|½ cup|10µm|5 µg|m²|©2020 Acme|Acme®|Acme™ tools|§12|3×4|• item|"
+    "•eggs|½tsp salt, ¼cup sugar, 180°c|2ªfeira|x²y|nº 5|a\xa0b|\xa0\xa0indented|· · ·|ÉTÉ|"
     "Le cœur déçu mais l’âme plutôt naïve, Louÿs rêva d’aller en canoë au delà des îles.|"
     "Zwölf große Boxkämpfer üben täglich auf der Straße für die Prüfung."
 ).split("|")
@@ -184,7 +185,7 @@ def test_the_bytes_of_an_encoding_that_is_misread_survive_an_append(client, root
 
 
 @pytest.mark.parametrize(
-    "data, start",
+    "data, opening",
     [
         ("会议记录\n".encode("gbk") * 9 + b"\xff\n" + "会议记录\n".encode("gbk"), "会议记录"),
         ("价格是".encode("gbk") + b"\x80" + "五元".encode("gbk"), "价格是€五元"),
@@ -192,10 +193,10 @@ def test_the_bytes_of_an_encoding_that_is_misread_survive_an_append(client, root
     ],
     ids=["GBK with a stray byte", "Windows' euro", "UTF-8 with a stray byte"],
 )
-def test_one_odd_byte_does_not_change_how_the_rest_is_read(client, root, data, start):
+def test_one_odd_byte_does_not_change_how_the_rest_is_read(client, root, data, opening):
     write(root, {"a.md": data})
-    assert client.call("read_file", path="a.md").texts[1].startswith(start)
-    assert client.attempt("save_file", path="a.md", mode="append", content="ok").failed == ("€" not in start)
+    assert client.call("read_file", path="a.md").texts[1].startswith(opening)
+    assert client.attempt("save_file", path="a.md", mode="append", content="ok").failed == ("€" not in opening)
     assert (root / "a.md").read_bytes().startswith(data)
 
 

@@ -139,6 +139,6 @@ def test_leaving_the_menu_changes_nothing(home, key):
 def test_ctrl_c_at_a_question_writes_nothing(home, root):
     with Terminal([*launcher(), "setup", "cursor"], host_env(home, root)) as terminal:
         terminal.expect("Write")
-        terminal.type(CTRL_C)
+        terminal.interrupt()
         assert terminal.finish() == 1 and "Traceback" not in terminal.text
     assert not (home / FILES["cursor"]).exists()
