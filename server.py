@@ -248,9 +248,16 @@ def is_bitmap(name: str) -> bool:
     return file_type(name) in IMAGE_TYPES and file_type(name) != "svg"
 
 
+def nfkc(text: str) -> str:
+    """Putting a run of marks in order takes quadratic time, so a very long run is broken up first (UAX #15, §13)."""
+    if len(text) > 2000 and not unicodedata.is_normalized("NFKC", text):
+        text = re.sub(r"(?:[^\w\0-\x7f]|[ﾞﾟ]){100}", "\\g<0>\u034f", text)
+    return unicodedata.normalize("NFKC", text)
+
+
 def plain(text: str) -> str:
     """Text with letter case, width and runs of white space set aside."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return " ".join(nfkc(text).casefold().split())
 
 
 def count_lines(text: str) -> int:
@@ -432,7 +439,7 @@ def parse_moment(text: str) -> tuple[datetime, datetime]:
     """The first and last local instant of a written day or time."""
     from datetime import datetime, timedelta, timezone
 
-    found = re.fullmatch(DATE + CLOCK, unicodedata.normalize("NFKC", text).strip().upper())
+    found = re.fullmatch(DATE + CLOCK, nfkc(text).strip().upper())
     if not found:
         raise Refusal(f'"{brief(text)}" is not a whole date that reads only one way. Put the year first: 2026-03-02.')
     year, month, day = (int(part) for part in found.groups()[:5] if part)
@@ -921,7 +928,7 @@ def resolved(path: str) -> str:
 
 
 def is_gated(name: str) -> bool:
-    folded = unicodedata.normalize("NFKC", name).casefold()
+    folded = nfkc(name).casefold()
     return bool(re.match(GATED, folded)) or not INSTRUCTION_FILES.isdisjoint(folded.split("/"))
 
 
@@ -2656,7 +2663,7 @@ def narrow(text: str) -> str:
     if not text.isascii():
         for wide, usual in zip("，：；（）！？\u3000", ",:;()!? "):
             text = text.replace(wide, usual)
-    return unicodedata.normalize("NFKC", text)
+    return nfkc(text)
 
 
 @cache

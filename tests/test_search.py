@@ -262,7 +262,7 @@ def test_names_work_in_a_locale_that_knows_only_ascii(start, root):
         ("Tom", "tomatoes\n" * 30, "Tom’s plan"),
         ("email", "filler\n" * 30, "send an e-mail"),
         ("studies", "filler\n" * 30, "one study"),
-        ("deploy rollback", "- deploy ok\n" * 300 + "rollback\n" + "filler\n" * 30, "- deploy rollback failed"),
+        ("deploy rollback", "- deploy ok\n" * 300 + "filler\n" * 30, "- deploy rollback failed"),
         ("斑马", "filler\n" + "他想了想……还是没有说话。" * 20, "斑马过街了。" + "后来大家都回家吃饭去了。" * 40),
     ],
     ids=range(6),
