@@ -2008,7 +2008,8 @@ class Jpeg:
             else:
                 self.read_segment(marker, body)
             essentials += [data[found.start() : at]] * (marker < 0xE0)
-        require(found and {n for scan in self.scans if not scan.first for n, _, _ in scan.parts} == set(self.owners))
+        require(found and self.scans)
+        require({n for scan in self.scans if not scan.first for n, _, _ in scan.parts} == set(self.owners))
         require(8 * sum(len(scan.data) for scan in self.scans) >= self.width * self.height // 64)
         self.stripped = self.file(b"".join(essentials))
 

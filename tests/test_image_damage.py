@@ -228,3 +228,8 @@ def test_whatever_is_made_of_a_mutated_file_can_be_opened(kind, full):
     print(kind, dict(outcomes), len(faults), "faults")
     assert faults == []
     assert 0.05 < outcomes["refused"] / sum(outcomes.values()) < 0.95
+
+
+def test_a_jpeg_that_ends_before_its_frame_gets_a_remark(client, root):
+    write(root, {"a.jpg": b"\xff\xd8\xff\xd9"})
+    assert "damaged" in client.call("read_file", path="a.jpg").text
