@@ -1588,8 +1588,8 @@ def flatten(image: Raster) -> Raster:
     step = len(alpha) // 5000 | 1
     pixels = zip(*(plane[::step] for plane in image.planes))
     visible = [(3 * r + 6 * g + b) / 10 for r, g, b, cover in pixels if cover > 127]
-    pale = 2 * sum(value > 170 for value in visible) > len(visible) and len(visible) < 0.6 * len(alpha) / step
-    ground = 48 if pale else 255
+    pale = 2 * sum(value > 170 for value in visible) > len(visible)
+    ground = 48 if pale and alpha.count(0) > len(alpha) / 3 else 255
     blends = [bytes((value * a + ground * (255 - a) + 127) // 255 for value in range(256)) for a in range(256)]
     flat = [bytearray(plane) for plane in planes]
     for at in range(0, len(alpha), 128):
@@ -2825,14 +2825,22 @@ class Draft:
         self.occurrences += 2 * len(words) + len(terms)
         return length
 
-    def finish(self) -> dict[str, bytes]:
+    def drained(self) -> Iterator[tuple[str, bytes | bytearray]]:
+        """Each term with its occurrences, freeing the draft on the way. A word's are joined only when they are due."""
+        while self.terms:
+            yield self.terms.popitem()
+        sources = defaultdict(list)
         while self.words:
             word, numbers = self.words.popitem()
             for term in word_terms(word):
-                self.terms[term] += numbers
+                sources[term].append(numbers)
+        while sources:
+            term, parts = sources.popitem()
+            yield term, b"".join(parts)
+
+    def finish(self) -> dict[str, bytes]:
         postings, spellings = {}, defaultdict(list)
-        while self.terms:
-            term, numbers = self.terms.popitem()
+        for term, numbers in self.drained():
             if term[0] == "'":
                 spellings[f"<{term[1]}{len(term) - 1}"].append(term[1:])
                 spellings[f">{term[-1]}{len(term) - 1}"].append(term[1:])
@@ -3350,21 +3358,21 @@ class Segment:
     ) -> None:
         self.store, self.key, self.entries, self.buckets, self.postings = store, key, entries, buckets, postings
         self.lost = False
-        # A small segment keeps its postings in memory, and is in time merged with others.
+        # A small segment may keep its postings in memory, and is in time merged with others.
         self.small = len(entries) <= 512 and buckets <= 12_000 and sum(entry.length for entry in entries) <= 500_000
 
     def bucket(self, term: str) -> int:
         """Terms that are asked for together lie together."""
         return 1 + zlib.crc32(term.lstrip("!=^").encode()) % self.buckets
 
-    def save(self) -> None:
+    def save(self, *, keep: bool) -> None:
         parts: list[dict[str, bytes]] = [{} for _ in range(self.buckets + 1)]
         for term, data in (self.postings or {}).items():
             parts[self.bucket(term)][term] = data
         for _ in range(2):  # the first failure clears a damaged file away
             with suppress(Lost):
                 self.store.put(self.key, [(self.buckets, [tuple(entry) for entry in self.entries]), *parts[1:]])
-                self.postings = self.postings if self.small else None
+                self.postings = self.postings if self.small and keep else None
                 return
 
     def look_up(self, terms: Sequence[str]) -> dict[str, bytes]:
@@ -3597,7 +3605,7 @@ class Index:
             segment = Segment(self.store, key, self.drafted, min(len(postings) // 8 + 1, 0xFFFFF), postings)
             self.draft, self.drafted = Draft(), []
             self.seen.add(key)
-            segment.save()
+            segment.save(keep=len(segment.entries) <= 64 or len(self.files) <= 512)
             self.adopt(segment, fresh=True)
             self.tidyings = 3  # drop, merge, and drop what was merged
 

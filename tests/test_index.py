@@ -13,7 +13,7 @@ from support import linux_only, posix_only, snapshot, write
 SMALL_SEGMENTS = """
 server.Draft.full = property(lambda draft: draft.texts >= 4)
 save = server.Segment.save
-server.Segment.save = lambda self: (setattr(self, "small", False), save(self))
+server.Segment.save = lambda self, keep: (setattr(self, "small", False), save(self, keep=keep))
 """
 # Appends the name of each file that is indexed to a log in the home folder.
 COUNTING = """
