@@ -220,17 +220,17 @@ def save_and_find(client, number):
     require(f"new/{path}" in search(client, query), "a saved note was not found")
 
 
-def measure_pauses(root, client, last, questions):
-    """A large folder is walked again after 2 s or ten times the last walk, which no search is shorter than."""
-    times = []
+def measure_pauses(root, client, restart_ms, questions):
+    """A large folder is walked again after 2 s or ten times the last walk, which takes less than a restart."""
+    times, pause = [], max(FRESH_SECONDS, 10 * restart_ms / 1000) + 0.1
     for question, wanted in questions:
-        time.sleep(max(FRESH_SECONDS, 10 * last / 1000) + 0.1)
+        time.sleep(pause)
         last, found = timed(search, client, question)
         require(wanted in found, f"nothing right for {question} after a pause")
         times.append(last)
     report(f"search after a pause, slowest of {len(times)}", max(times), "ms")
     (root / "outside.md").write_bytes(b"Written by another program: medlar.\n")
-    time.sleep(max(FRESH_SECONDS, 10 * last / 1000) + 0.1)
+    time.sleep(pause)
     last, found = timed(search, client, "medlar")
     require("outside.md" in found, "another program's note was not found")
     report("the same, finding an outside edit", last, "ms")
