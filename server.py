@@ -209,6 +209,7 @@ def local_time(seconds: float | None = None, form: str = "%Y-%m-%d") -> str:
 MARKDOWN_TYPES = {"md", "markdown", "mdx", "mdown"}
 IMAGE_TYPES = {"png", "jpg", "jpeg", "jfif", "gif", "webp", "bmp", "svg", "tif", "tiff", "heic", "heif", "avif"}
 FENCE = r"(?m)^([ \t>]*(?:(?:[-*+]|\d{1,9}[.)]) {1,4})?)(`{3,}(?=[^`\n]*$)|~{3,})"
+BLOCK_ENDS = {"<!--": "-->", "%%": "%%", "<pre": "</pre>"}
 HEADING = r"(?m)\n {0,3}(?:(#{1,6})[ \t](.*)|(=+|--+)[ \t]*$)"
 CODE_SPAN = r"(?<!`)(`{1,3})(?!`).{1,1000}?(?<!`)\1(?!`)|<code>.{0,300}?</code>|<!--.{0,300}?-->"
 INDENTED_CODE = (  # not after a list item, where it would be that item's next paragraph
@@ -326,18 +327,15 @@ def fence_end(text: str, opening: re.Match[str]) -> int:
 
 
 def prose_spans(text: str) -> Iterator[tuple[int, int]]:
-    """The stretches that are not front matter, fenced code, or a block in <!-- --> or <pre>."""
+    """The stretches that are not front matter, fenced code, or a comment or <pre> that starts a line."""
     start = at = body_start(text)
-    if any(mark in text for mark in ("```", "~~~", "<!--", "<pre")):
-        openings, last = (
-            re.compile(FENCE + r"|^ {0,3}(<!--|<pre\b)"),
-            {end: text.rfind(end) for end in ("-->", "</pre>")},
-        )
-        while opening := openings.search(text, at):
-            at, closing = opening.end(), "-->" if opening[3] == "<!--" else "</pre>"
-            if opening[2] or at <= last[closing]:
+    if any(mark in text for mark in ("```", "~~~", *BLOCK_ENDS)):
+        last = {opening: text.rfind(end) for opening, end in BLOCK_ENDS.items()}
+        while opening := re.compile(FENCE + r"|^ {0,3}(<!--|%%|<pre\b)").search(text, at):
+            at, closing = opening.end(), BLOCK_ENDS.get(opening[3], "")
+            if opening[2] or at <= last[opening[3]]:
                 yield start, opening.start()
-                start = at = fence_end(text, opening) if opening[2] else text.find(closing, at) + len(closing)
+                start = at = text.find(closing, at) + len(closing) if closing else fence_end(text, opening)
                 if at < 0:
                     return
     yield start, len(text)
@@ -871,7 +869,9 @@ MEMORY_FILE, AGENTS_FILE, INBOX_FILE = "MEMORY.md", "AGENTS.md", "memory/inbox.m
 CURATOR, BACKUPS, HISTORY = "memory/curator", "memory/backups", ".memnook/history"
 UNSEARCHED = (INBOX_FILE, CURATOR, BACKUPS)
 GATED = r"(memory\.md|skills|memory/(inbox\.md|curator|backups))(/|$)|memory$"
-INSTRUCTION_FILES = {"agents.md", "agents.override.md", "claude.md", "claude.local.md", "gemini.md", "skill.md"}
+INSTRUCTION_FILES = {
+    f"{name}.md" for name in "agents agents.override claude claude.local codebuddy gemini skill".split()
+}
 NEVER_WALKED = {"node_modules", ".git", ".memnook", ".obsidian", ".trash", ".venv"}
 NOT_ON_WINDOWS = r'(?i)[<>:"|?*\0-\x1f]|[. ]$|^(?:con|prn|aux|nul|con(?:in|out)\$|(?:com|lpt)[1-9¹²³])(?= *(?:\.|$))'
 VERSION_NAME = r"(\d{8}-\d{6})-(\d{6})-[0-9a-f]{4}"
@@ -3879,9 +3879,10 @@ class Fact(NamedTuple):
 
     @property
     def whole(self) -> str:
-        """Itself, with all that would be retired along with it."""
-        below = (one_line(row) for row in self.source.split("\n")[1:] if re.match(BULLET, row))
-        return " ".join([str(self), *map(masked, below)])
+        """Itself, with all that would be retired along with it, and the bullet that it belongs to."""
+        below = (row for row in self.source.split("\n")[1:] if row.strip() not in self.text)
+        owner = [f"(under {self.parent.strip()})"] if re.match(BULLET, self.parent) else []
+        return brief(masked(one_line(" ".join([str(self), *below, *owner]))), MAX_FACT_CHARS)
 
 
 class Change(NamedTuple):
@@ -3963,6 +3964,16 @@ def indentation(line: str) -> int:
     return len(line[: len(line) - len(line.lstrip())].expandtabs(4)) if line.strip() else -1
 
 
+def rows_under(rows: Sequence[str], number: int) -> Sequence[str]:
+    """The rows that are indented under a line, with any blank ones between them."""
+    depth, last = indentation(rows[number - 1]), number
+    for at in range(number, len(rows)):
+        if 0 <= indentation(rows[at]) <= depth:
+            break
+        last = at + 1 if rows[at].strip() else last
+    return rows[number:last]
+
+
 def content_mark(lines: str) -> str:
     return digest("\n".join(map(str.rstrip, lines.split("\n"))))
 
@@ -3974,14 +3985,11 @@ def parse_facts(text: str) -> list[Fact]:
         if re.match("#{1,6} ", line):
             above = [(-1, line)]
         elif number > wrapped_to and not re.match(FENCE, line) and (parts := re.match(FACT, line)):
-            depth, below = indentation(line), list[str]()
+            depth = indentation(line)
             while above[-1][0] >= depth:
                 above.pop()
-            for row in rows[number : number + 50] if re.match(BULLET, line) else ():
-                if indentation(row) <= depth:
-                    break
-                below.append(row)
-            wrapped = list(takewhile(lambda row: not re.match(BULLET, row), below))
+            below = rows_under(rows, number) if re.match(BULLET, line) and len(above) < 10 else []
+            wrapped = list(takewhile(lambda row: row.strip() and not re.match(BULLET + r"|\s*(?:```|~~~)", row), below))
             words, wrapped_to = " ".join(map(str.strip, [parts[3], *wrapped])), number + len(wrapped)
             facts.append(Fact(number, parts[1] or parts[2], words, "\n".join([line, *below]), above[-1][1]))
             above.append((depth, line))
@@ -4123,7 +4131,7 @@ def find_target(facts: Sequence[Fact], wanted: str) -> Fact:
         or [fact for fact, line in lines if set(words.split()) <= set(line.split())]
     )
     if len({fact.identity for fact in found}) > 1:
-        listed = "".join(f"\n  {brief(str(fact), 200)} (line {fact.line})" for fact in found[:10])
+        listed = "".join(f"\n  {brief(fact.whole, 200)} (line {fact.line})" for fact in found[:10])
         raise Refusal(f"`replaces` matches {len(found)} facts, so nothing was done. Name one by its id:{listed}")
     if not found:
         raise Refusal(f'No fact matches "{brief(masked(wanted))}", so nothing was done. Find it with memory_search.')
@@ -4253,6 +4261,11 @@ class Memory:
         wordings = {gist(text), *(gist(fact.text) for fact in parse_facts(text))}
         return next((fact for fact in self.facts() if gist(fact.text) in wordings), None)
 
+    def addition(self, text: str, target: Fact | None) -> str:
+        """The text, unless another fact says it already. One under a bullet speaks only of that bullet."""
+        twin = self.known(text)
+        return "" if twin and twin != target and not (target and re.match(BULLET, twin.parent)) else text
+
     def append(self, name: str, opening: str, entry: str) -> None:
         """Add to the inbox or the ledger. A few damaged bytes in them are kept, and stop nothing."""
 
@@ -4276,7 +4289,7 @@ class Memory:
             )
         if fields["replaces"]:
             target = find_target(self.facts(), fields["replaces"])
-            fields.update(replaces=str(target), target=target.mark)
+            fields.update(replaces=target.whole, target=target.mark)
         with locked(self.library.root):
             fact, forgets = self.known(fields["text"]), fields["kind"].lower() == "forget"
             if fact and not forgets and fields.get("target") in (None, fact.mark):
@@ -4353,11 +4366,13 @@ class Memory:
             fact = self.known(fields["text"])
             if fact and target in (None, fact):
                 return [f"Already remembered as [{fact.id}] at {MEMORY_FILE}:{fact.line}; nothing was written."]
-            text = "" if fact else fields["text"]
+            text = self.addition(fields["text"], target)
             saved = self.change_facts("mcp-write", key, text, target, confined=True)
             change = Change(text, target.source if target else "", saved.version)
             remarks = self.record(f"memory_write [{key}]", change, fields)
-        done = f"Remembered as [{fact.id if fact else key}]." + (f" Retired {target.whole}" if target else "")
+        done = f"Remembered as [{fact.id if fact and not text else key}]." + (
+            f" Retired {target.whole}" if target else ""
+        )
         return [done, f"Backup: {BACKUPS}/{saved.version}/", *remarks, *saved.remarks, *size_warning(saved.new)]
 
     def target(self, proposal: Proposal, facts: Sequence[Fact]) -> Fact | None:
@@ -4390,8 +4405,8 @@ class Memory:
         """Memory, then ledger; the caller marks the inbox. A step that is done is skipped, so a rerun mends a crash."""
         fields, title, remarks = self.checked(proposal.fields), f"accepted [{proposal.id}]", []
         if not (change := self.earlier_attempt(proposal)):
-            target, twin = self.target(proposal, self.facts()), self.known(fields.get("text", ""))
-            text = "" if proposal.forgets or (twin and twin != target) else fields["text"]
+            target = self.target(proposal, self.facts())
+            text = "" if proposal.forgets else self.addition(fields["text"], target)
             if not text and not target:
                 return ["The memory had it already."]
             saved = self.change_facts(f"review-{proposal.id}", proposal.id, text, target)
@@ -6388,7 +6403,8 @@ def change_entry(config: Config, name: str, folder: str, options: Namespace) -> 
     if present and entry_folder(present) not in ("", folder) and is_own(name, present):
         say(f"  Its folder was {entry_folder(present)}; the notes there are not moved.", "yellow")
     if config.document.data != before:
-        say(f'  + "{name}": ' + json.dumps(entry, indent=2, ensure_ascii=False).replace("\n", "\n    "), "green")
+        written = config.syntax("").put([config.host.key, name], entry)
+        say("\n".join(f"  + {line}" for line in written.strip().split("\n")), "green")
 
 
 def set_up_host(host: Host, root: Callable[[], str], options: Namespace) -> dict[str, str]:
@@ -6455,6 +6471,7 @@ def setup_command(_: App, options: Namespace) -> int:
         elif plan is None:
             if not host and name not in (*PASTE_INTO, "other"):
                 say(f"  This is not a host that setup knows ({', '.join(HOSTS)}).", "yellow")
+            say(f"  For its standing instructions: {STANDING_INSTRUCTION}")
             say(f"  Add this by hand:\n\n{snippet(name, root(), asked_limits(options))}")
         elif host and plan:
             for key in plan:
@@ -6633,7 +6650,7 @@ def argument_parser() -> ArgumentParser:
     )
     option, switch = parser.add_argument, partial(parser.add_argument, action="store_true")
     option("words", nargs="*", help=SUPPRESS)
-    option("--root", default="", metavar="FOLDER", help="the notes folder (default: MEMNOOK_ROOT, else ~/memdrive)")
+    option("--root", default="", metavar="FOLDER", help="the notes folder (else MEMNOOK_ROOT, a host's, ~/memdrive)")
     option("--tools", choices=("all", "files", "memory"), help="offer only one half of the tools")
     switch("--read-only", help="offer no tool that writes")
     switch("--selftest", help="try every tool, changing nothing in your folder")

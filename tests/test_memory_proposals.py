@@ -358,3 +358,15 @@ def test_lines_in_a_comment_are_no_facts(client, root):
 def test_another_programs_text_may_wrap_or_stand_in_the_heading(client, root, entry):
     write(root, {INBOX: entry + "- status: pending\n- [x] accept\n"})
     assert client.call("memory_get").texts[1].endswith("] Likes dark themes\n")
+
+
+def test_a_bullet_takes_its_paragraphs_and_code_with_it_and_the_inbox_says_so(client, root):
+    write(root, {"MEMORY.md": "- Deploy with\n  ```\n  make a\n\n  make b\n  ```\n\n  - ask Li\n\n- Beta\n"})
+    tick(root, propose(client, "", kind="forget", replaces="Deploy with"))
+    assert "ask Li" in read(root, INBOX) and client.call("memory_get").texts[1] == "\n- Beta\n"
+
+
+def test_a_correction_keeps_its_text_though_another_bullet_has_the_same_words(client, root):
+    write(root, {"MEMORY.md": "- Alpha\n  - owner: Li\n- Beta\n  - owner: Wu\n"})
+    tick(root, propose(client, "owner: Wu", replaces="owner: Li"))
+    assert "under - Alpha" in read(root, INBOX) and client.call("memory_get").texts[1].count("owner: Wu") == 2

@@ -41,6 +41,7 @@ EDITS = {
             "a fence inside a diff": "```diff\n- ```\n# code\n```",
             "a fence as indented code": "text\n\n    ```",
             "a heading in a comment": "<!--\n# old\n-->",
+            "a heading in Obsidian's comment": "%%\n# old\n%%",
         }.items()
     },
     "a section sent with its heading": ("## A \nold\n", overwrite("\n## A\nnew", section="A"), "## A \nnew\n"),
