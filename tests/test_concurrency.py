@@ -67,7 +67,8 @@ def test_every_acknowledged_write_of_eight_servers_is_there_exactly_once(start, 
                 "propose": ("memory_propose", {"text": mark}),
                 "write": ("memory_write", {"text": mark, "token": "sesame"}),
             }
-            tool, arguments = calls[kind := chance.choice(list(calls))]
+            kind = chance.choice(list(calls))
+            tool, arguments = calls[kind]
             client.call(tool, **arguments)
             done.append((kind, mark))
         return done

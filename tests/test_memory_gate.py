@@ -19,7 +19,15 @@ GATED = {
     "skills/brew/run.sh": "true\n",
     "project/CLAUDE.md": "Use uv.\n",
 }
-INSTRUCTIONS = ["AGENTS.md", "AGENTS.override.md", "CLAUDE.md", "CLAUDE.local.md", "GEMINI.md", "SKILL.md"]
+INSTRUCTIONS = [
+    "AGENTS.md",
+    "AGENTS.override.md",
+    "CLAUDE.md",
+    "CLAUDE.local.md",
+    "CODEBUDDY.md",
+    "GEMINI.md",
+    "SKILL.md",
+]
 NEW_PATHS = ["skills/new/notes.md", "skills/a.md", "memory/curator/a.md", "memory/backups/a/MEMORY.md"]
 NEW_PATHS += [folder + name for folder in ("", "a/b/") for name in INSTRUCTIONS]
 BLOCKING = ["MEMORY.md/x.md", "memory", "skills", "memory/curator", "memory/backups", f"{INBOX}/x.md", "a/CLAUDE.md/x"]
