@@ -2190,6 +2190,7 @@ class Requantiser:
         self.sample = array("h")
         for at in range(0, len(terms), self.unit * (len(terms) // 400_000 | 1)):
             self.sample += terms[at : at + self.unit]
+        self.jumps = Counter(map(abs, self.differences(jpeg.steps)))  # from one DC term to the next
 
     def steps(self, coarseness: float) -> dict[int, list[int]]:
         """Fine detail and colour are cut most. An AC step of at least 8 keeps every term within a byte."""
@@ -2225,15 +2226,17 @@ class Requantiser:
     def survey(self, coarseness: float) -> tuple[float, bytes]:
         """From the sample: about how many bytes the file would take, and a Huffman table for its AC terms."""
         counts = Counter({symbol: 1 for symbol in range(256) if 0 < symbol % 16 < 8 or symbol in (0, 0xF0)})
-        bits = len(self.sample) // 64 * 3  # for the DC terms
-        for token, count in Counter(self.tokens(self.sample, self.steps(coarseness))).items():
+        steps, luma, bits = self.steps(coarseness), self.jpeg.frame[8], 0
+        for token, count in Counter(self.tokens(self.sample, steps)).items():
             symbols, tail = run_symbols(token)
             bits += count * len(tail) * (tail != "%s")
             for symbol in symbols:
                 counts[symbol] += count
         table = fitted_huffman(counts)
         bits += sum((counts[symbol] - 1) * length for symbol, _, length in huffman_codes(table))
-        return 600 + bits / 8 * len(self.terms) / len(self.sample), table
+        ratio = self.jpeg.steps[luma][0] / steps[luma][0]
+        dc_bits = sum(count * (3 + round(jump * ratio).bit_length()) for jump, count in self.jumps.items())
+        return 600 + (dc_bits + bits * len(self.terms) / len(self.sample)) / 8, table
 
     def encode(self, coarseness: float) -> bytes:
         steps, frame = self.steps(coarseness), self.jpeg.frame
@@ -2261,7 +2264,7 @@ class Requantiser:
 
     def fit(self, room: int, job: Job) -> bytes | None:
         """The finest version within `room`, or None if a smaller picture would look better."""
-        aim = 0.98 * room
+        aim = 0.97 * room
         for _ in range(3):
             job.check()
             fine, coarse = 1.0, 100.0
