@@ -508,7 +508,8 @@ def reads_as_chinese(data: bytes) -> bool:
     pairs = re.finditer(f"(?s)(?=[^\0-\x7f])(?:({WESTERN_PAIR})|..)", data.decode("cp1252", "replace"))
     runs, end = list[list[bool]](), -1
     for pair in islice(pairs, 2000):
-        runs += [[]] * (pair.start() != end)
+        if pair.start() != end:
+            runs.append([])
         runs[-1].append(bool(pair[1]))
         end = pair.end()
     chinese = sum(len(run) for run in runs if not all(run))
@@ -946,6 +947,10 @@ def linked_to_gated(pointers: Mapping[str, str]) -> set[str]:
     return guarded
 
 
+def unwatched(_: str) -> None:
+    """For a walk that nobody watches."""
+
+
 def is_link(entry: os.DirEntry[str]) -> bool:
     if sys.platform == "win32" and entry.stat(follow_symlinks=False).st_reparse_tag == JUNCTION:
         return True
@@ -1104,7 +1109,7 @@ class Library:
         return Refusal(f"{str(place) or 'The notes folder'} does not exist. {advice}")
 
     def listings(
-        self, failed: dict[str, str], *, hidden: bool = False, watch: Callable[[str], object] = len
+        self, failed: dict[str, str], *, hidden: bool = False, watch: Callable[[str], None] = unwatched
     ) -> Iterator[tuple[str, list[os.DirEntry[str]], list[os.DirEntry[str]]]]:
         """Each folder's name with its regular files and its other entries, following no link.
 
@@ -1136,7 +1141,7 @@ class Library:
     def names(self) -> Iterator[str]:
         return (prefix + entry.name for prefix, files, others in self.listings({}) for entry in files + others)
 
-    def walk(self, *avoided: str, watch: Callable[[str], object] = len) -> tuple[dict[str, Stamp], dict[str, str]]:
+    def walk(self, *avoided: str, watch: Callable[[str], None] = unwatched) -> tuple[dict[str, Stamp], dict[str, str]]:
         """Every file that search covers, with its stamp; and what had to be passed over, with the reason.
 
         `watch` is told of each folder before it is listed, and of each file that can be changed by another name.
@@ -1793,6 +1798,11 @@ def scaled(image: Raster, scale: float) -> Raster:
     return resize(image, max(1, int(image.width * scale + 1e-6)), max(1, int(image.height * scale + 1e-6)))
 
 
+def is_tall(width: int, height: int) -> bool:
+    """Such a picture is fitted to its width, and cut into parts."""
+    return height > 2.5 * width
+
+
 def png_parts(image: Raster, palette: Palette | None, side: int, overlap: int) -> list[Picture]:
     """A picture as one PNG, or as several that overlap if it is taller than `side`."""
     count = max(1, math.ceil((image.height - overlap) / (side - overlap)))
@@ -1808,7 +1818,7 @@ def png_previews(image: Raster, room: int, side: int, most_parts: int, job: Job)
     """The largest rendering within `room` bytes. Sizes are estimated from a few strips before the whole is made."""
     side = min(side, PREVIEW_SIDE)
     overlap = min(PART_OVERLAP, side // 8)
-    tallest = most_parts * (side - overlap) + overlap if image.height > 2.5 * image.width else side
+    tallest = most_parts * (side - overlap) + overlap if is_tall(image.width, image.height) else side
     scale = largest = min(1, side / image.width, tallest / image.height)
     sample = image if image.height < 400 else strips(image, ((y, y + 20) for y in range(70, image.height, 160)))
     share = sample.height / image.height
@@ -2287,7 +2297,7 @@ def fit_jpeg(data: bytes, room: int, side: int, most_parts: int, job: Job) -> li
         if len(data) <= room:
             return [Picture("jpeg", data)]
         return [Picture("jpeg", jpeg.stripped, "preview without metadata")]
-    tall = jpeg.height > 2.5 * jpeg.width
+    tall = is_tall(jpeg.width, jpeg.height)
     wanted = min(side, PREVIEW_SIDE, 2 * math.sqrt(room)) / (jpeg.width if tall else max(jpeg.width, jpeg.height))
     size = max(n for n in (1, 2, 4, 8) if n == 1 or (n < 14 * wanted and n * n * jpeg.width * jpeg.height < 64 * 5e6))
     terms = jpeg.decode(job, dc_only=size == 1 and not small_enough)
@@ -3514,8 +3524,10 @@ class Index:
         self.files, self.skipped = self.library.walk(self.settings.cache_dir, watch=self.watcher.watch)
         self.watcher.complete &= not self.skipped  # what could not be read must be tried again
         self.next_walk = began + max(FRESH_SECONDS, 10 * (time.monotonic() - began))
-        if before == self.files or not before:
-            return set(() if before else self.files)
+        if not before:
+            return set(self.files)
+        if before == self.files:
+            return set()
         return {name for name, stamp in self.files.items() if before.get(name) != stamp} | (before.keys() - self.files)
 
     def look(self) -> None:
@@ -4373,9 +4385,8 @@ class Memory:
             saved = self.change_facts("mcp-write", key, text, target, confined=True)
             change = Change(text, target.source if target else "", saved.version)
             remarks = self.record(f"memory_write [{key}]", change, fields)
-        done = f"Remembered as [{fact.id if fact and not text else key}]." + (
-            f" Retired {target.whole}" if target else ""
-        )
+        retired = f" Retired {target.whole}" if target else ""
+        done = f"Remembered as [{fact.id if fact and not text else key}].{retired}"
         return [done, f"Backup: {BACKUPS}/{saved.version}/", *remarks, *saved.remarks, *size_warning(saved.new)]
 
     def target(self, proposal: Proposal, facts: Sequence[Fact]) -> Fact | None:
