@@ -1,11 +1,14 @@
 """Helpers that several test files share."""
 
+import ast
+import builtins
 import os
 import sys
 import textwrap
 
 import pytest
 
+import server
 from test_client import SERVER
 
 PROJECT = SERVER.parent
@@ -13,12 +16,26 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files or
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
+def check_names(patch):
+    """Fail if a patch names something that the server lacks: assigning to it would succeed, and change nothing."""
+    for node in ast.walk(ast.parse(patch)):
+        dotted = ast.unparse(node).split(".") if isinstance(node, ast.Attribute) else [""]
+        if dotted[0] != "server" or not all(map(str.isidentifier, dotted)):
+            continue
+        if len(dotted) == 2 and hasattr(builtins, dotted[1]):  # such as `open`, which a patch may shadow
+            continue
+        holder = server
+        for name in dotted[1:]:
+            assert hasattr(holder, name), f"the patch names {'.'.join(dotted)}, which does not exist"
+            holder = getattr(holder, name)
+
+
 def launcher(patch=""):
-    """The command for the server. `patch` is Python that runs inside it first, to inject a fault or a stand-in."""
-    if not patch:
-        return [sys.executable, str(SERVER)]
+    """The command for the server, from bytecode. `patch` runs inside it first, to inject a fault or a stand-in."""
+    patch = textwrap.dedent(patch)
+    check_names(patch)
     opening = f"import errno, os, sys, time\nsys.path.insert(0, {str(PROJECT)!r})\nimport server\n"
-    return [sys.executable, "-c", f"{opening}{textwrap.dedent(patch)}\nsys.exit(server.main())"]
+    return [sys.executable, "-c", f"{opening}{patch}\nsys.exit(server.main())"]
 
 
 def write(folder, files):

@@ -91,7 +91,9 @@ MARKUP = [
     *("\n# a\n", "\n## tea\n", "\n```\n", "![](a.png)", "[a]", "\n[a]: ", " #tag"),
 ]
 DATES = ["2026-03-02", "2026/3/2 9:30", "0001-01-01", "9999-12-31", "9999-12-30", "1969-12-31T23:59:59Z", "03/04/2026"]
-PATHS = ["a.md", "b/c.md", "b", "b/new.md", "茶.txt", "a.png", "a.md/x", ".", "../a.md", "MEMORY.md", "memory/inbox.md"]
+GATED_PATHS = ["MEMORY.md", "AGENTS.md", "memory/inbox.md", "skills/brew/SKILL.md", "skills/new.md", "b/CLAUDE.md"]
+MAY_CHANGE = {"memory_write": "MEMORY.md", "memory_propose": "memory/inbox.md"}
+PATHS = ["a.md", "b/c.md", "b", "b/new.md", "茶.txt", "a.png", "a.md/x", ".", "../a.md", *GATED_PATHS]
 LIKELY = {
     "path": PATHS,
     "images": [["a.png"], "a.md", ["a.png", "gone.png"]],
@@ -171,26 +173,48 @@ def random_arguments(rng, schema):
     return arguments
 
 
-@pytest.mark.parametrize("version", [HANDSHAKE, STATELESS])
-def test_any_arguments_get_a_result_or_a_reason_and_never_pass_the_gate(start, tmp_path, root, full, version):
+class GatePassed(AssertionError):
+    """A call changed something that steers every chat."""
+
+
+def gated_files(root):
+    """The inbox is among them: only memory_propose may change it."""
+    return {name: data for name, data in snapshot(root).items() if name in GATED_PATHS}
+
+
+def call_at_random(start, root, version, count, patch=""):
+    """Make random calls, checking each reply and the gate. Returns each tool's name with whether it failed."""
     from PIL import Image
 
-    rng, fixed = random.Random(version), {"AGENTS.md": b"Be brief.\n", "skills/brew/SKILL.md": b"Boil water.\n"}
-    write(root, {"a.md": "# a\ntea ![](a.png)\n", "b/c.md": "## tea\n", "MEMORY.md": "## Auto-captured\n", **fixed})
+    gated = {"AGENTS.md": "Be brief.\n", "skills/brew/SKILL.md": "Boil water.\n", "MEMORY.md": "## Auto-captured\n"}
+    write(root, {"a.md": "# a\ntea ![](a.png)\n", "b/c.md": "## tea\n", **gated})
     Image.new("RGB", (2, 2)).save(root / "a.png")
     env = {"MEMORY_MCP_WRITE_TOKEN": "open sesame", "MEMNOOK_DOWNLOADS": "off"}
-    client = start(patch=NO_DESKTOP, version=version, MEMNOOK_RESPONSE_BUDGET_BYTES="100000", **env)
-    tools, outcomes = client.tools(), set()
-    for name in rng.choices([*tools, *["save_file", "search_files", "read_file"] * 5], k=10_000 if full else 500):
-        arguments, memory = random_arguments(rng, tools[name]["inputSchema"]), (root / "MEMORY.md").read_bytes()
+    client = start(patch=NO_DESKTOP + patch, version=version, MEMNOOK_RESPONSE_BUDGET_BYTES="100000", **env)
+    rng, tools, outcomes = random.Random(version), client.tools(), set()
+    for name in rng.choices([*tools, *["save_file", "search_files", "read_file"] * 5], k=count):
+        arguments, before = random_arguments(rng, tools[name]["inputSchema"]), gated_files(root)
         result = client.attempt(name, **arguments)
         assert result.text and "internal error" not in result.text, (name, arguments)
         assert len(client.last_line) <= 100_000
-        assert name == "memory_write" or (root / "MEMORY.md").read_bytes() == memory
+        changed = {path for path, _ in gated_files(root).items() ^ before.items()}
+        if changed - {MAY_CHANGE.get(name)}:
+            raise GatePassed(name, arguments)
         outcomes.add((name, result.failed))
+    return outcomes
+
+
+@pytest.mark.parametrize("version", [HANDSHAKE, STATELESS])
+def test_any_arguments_get_a_result_or_a_reason_and_never_pass_the_gate(start, tmp_path, root, full, version):
+    outcomes = call_at_random(start, root, version, 10_000 if full else 500)
     assert outcomes >= {(name, failed) for name in ("save_file", "search_files", "read_file") for failed in (0, 1)}
-    assert snapshot(root).items() >= fixed.items()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["home", "notes"]
+
+
+@pytest.mark.parametrize("version", [HANDSHAKE, STATELESS])
+def test_the_same_calls_pass_a_gate_that_has_been_removed(start, root, version):
+    with pytest.raises(GatePassed):
+        call_at_random(start, root, version, 500, patch="server.Library.check_gate = lambda *_: None")
 
 
 def test_the_markdown_parser_gives_positions_that_fit_any_text(full):

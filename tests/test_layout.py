@@ -10,6 +10,9 @@ import sysconfig
 from bisect import bisect
 from pathlib import Path
 
+import pytest
+from support import launcher
+
 from test_client import SERVER, host_env
 
 SOURCE = SERVER.read_text(encoding="utf-8")
@@ -97,3 +100,9 @@ def test_the_file_alone_passes_its_selftest_and_makes_no_folder(tmp_path, home):
 def test_the_selftest_fails_when_a_tool_does(cli):
     done = cli("--selftest", patch="server.Memory.ledger = lambda self: []")
     assert done.returncode == 1 and "FAIL memory_ledger" in done.stdout
+
+
+@pytest.mark.parametrize("patch", ["server.renamed = 1", "server.Job.renamed = 1", "def f():\n    server.renamed()"])
+def test_a_patch_that_names_something_missing_fails(patch):
+    with pytest.raises(AssertionError, match="renamed, which does not exist"):
+        launcher(patch)
