@@ -7,7 +7,8 @@
 
 Python 3.9+, standard library only, MIT licence. Each section uses only those above it:
 
-    base, markdown, disk, library, images, desktop, ranking, index, memory, toolkit, tools, protocol, setup, cli
+    base, text, markdown, inline, disk, kinds, library, images, desktop, ranking, index, memory, toolkit, tools,
+    protocol, setup, cli
 
 A host waits while this file is compiled, so modules that a handshake does not need are imported where they are
 used, and patterns are kept as strings until then.
@@ -50,7 +51,7 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 # ==== base ============================================================================================================
-# Limits, settings, and the error that a user may see.
+# Limits, settings, the kinds of refusal, and small helpers for wording and for big integers.
 
 __version__ = "1.0.0"
 
@@ -62,15 +63,56 @@ MAX_PATH_CHARS = 1_024
 MAX_TEXT_BYTES = 50 << 20
 MAX_IMAGE_BYTES = 100 << 20
 MAX_PIXELS = 64_000_000
-DAY = 86_400
+DAY = 86_400  # seconds
 
 ROOT_VARIABLES = ("MEMNOOK_ROOT", "MEMDRIVE_ROOT", "DSH_MEMORY_WORKSPACE")
 TOKEN_VARIABLE = "MEMORY_MCP_WRITE_TOKEN"
 SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
+# What a shell or a host should have filled in.
+UNEXPANDED = r"""(?x)
+      \$\{ [^}]* \}?        # ${HOME}
+    | \$ [A-Z_]{2,}         # $HOME
+    | ^\$ [\w:]+            # $env:USERPROFILE
+    | % [A-Za-z_]{2,} %     # %APPDATA%
+    | \{\{ \w+ \}\}         # {{vault}}
+    | ^~ [^/\\]*            # ~nobody
+"""
+
 
 class Refusal(Exception):
-    """A failure whose message names the cause and the next step, for a model or a person."""
+    """A failure that a model or a person is told of. Its message names the cause, and a step that anyone can take.
+
+    Where the next step depends on who reads it, raise one of the kinds below: the tool or the command adds the step.
+    """
+
+
+class Missing(Refusal):
+    """There is no file of that name."""
+
+
+class Deleted(Missing):
+    """There is no file of that name, but history has versions of one."""
+
+
+class IsFolder(Refusal):
+    """A folder was named where a file is needed."""
+
+
+class Gated(Refusal):
+    """The change would reach every chat, so only the person may make it."""
+
+
+class AmbiguousSection(Refusal):
+    """Several headings have the title that was asked for."""
+
+
+class UnknownFact(Refusal):
+    """No fact has that id or those words."""
+
+
+class Overtaken(Refusal):
+    """Another program changed a file between our reading it and our writing it."""
 
 
 class Cancelled(Exception):
@@ -78,36 +120,46 @@ class Cancelled(Exception):
 
 
 class Job:
-    """One request, as long-running work sees it: who asked, whether they still wait, and where progress goes."""
+    """One request, as long-running work sees it: whether anyone still waits for it, and where progress goes."""
 
-    def __init__(self, host: str = "", report: Callable[[int, int], None] | None = None) -> None:
-        self.host, self.report, self.cancelled = host, report, False
+    def __init__(self, report: Callable[[int, int], None] | None = None) -> None:
+        self.report = report
+        self.cancelled = False
 
     def check(self) -> None:
+        """Call this wherever the work can safely stop."""
         if self.cancelled:
             raise Cancelled
 
 
 class Settings(NamedTuple):
+    """What the environment and the flags ask for. docs/tools.md describes each."""
+
     root: str
-    budget: int
-    max_side: int
-    search_bytes: int
-    index_bytes: int
+    budget: int  # bytes of one reply, as serialised
+    max_side: int  # px of any picture that is sent
+    search_bytes: int  # of one search reply
+    index_bytes: int  # of each file's start that is indexed
     cache_dir: str
-    downloads: str
+    downloads: str  # "off", "public" or "any"
     token: str
-    tools: str
+    tools: str  # "all", "files" or "memory"
     read_only: bool
 
 
 def unquoted(value: str) -> str:
     value = value.strip()
-    return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "\"'" else value
+    if len(value) > 1 and value[0] == value[-1] and value[0] in "\"'":
+        return value[1:-1]
+    return value
 
 
-def home(*parts: str) -> str:
+def in_home(*parts: str) -> str:
     return os.path.join(os.path.expanduser("~"), *parts)
+
+
+def default_root() -> str:
+    return in_home("memdrive")
 
 
 def folder_setting(value: str, name: str, base: str = "") -> str:
@@ -115,7 +167,7 @@ def folder_setting(value: str, name: str, base: str = "") -> str:
     path = os.path.expanduser(unquoted(value))
     if "${" in path or not os.path.isdir(path):
         path = os.path.expandvars(path)
-        if left := re.search(r"\$\{[^}]*\}?|\$[A-Z_]{2,}|^\$[\w:]+|%[A-Za-z_]{2,}%|\{\{\w+\}\}|^~[^/\\]*", path):
+        if left := re.search(UNEXPANDED, path):
             raise Refusal(f"{name} still holds the placeholder {left[0]}. Write the folder's full path instead.")
     return os.path.abspath(os.path.join(base, path))
 
@@ -123,7 +175,8 @@ def folder_setting(value: str, name: str, base: str = "") -> str:
 def chosen_root(env: Mapping[str, str]) -> str:
     """The folder that the environment names, or "" if it names none."""
     roots = {name: folder_setting(env[name], name) for name in ROOT_VARIABLES if unquoted(env.get(name, ""))}
-    if len({os.path.normcase(os.path.realpath(root)) for root in roots.values()}) > 1:
+    real_roots = {os.path.normcase(os.path.realpath(root)) for root in roots.values()}
+    if len(real_roots) > 1:
         named = " and ".join(f"{name} ({root})" for name, root in roots.items())
         raise Refusal(f"{named} name different folders. Keep only one of them.")
     return next(iter(roots.values()), "")
@@ -131,122 +184,190 @@ def chosen_root(env: Mapping[str, str]) -> str:
 
 def system_cache(env: Mapping[str, str]) -> str:
     if sys.platform == "win32":
-        folder = env.get("LOCALAPPDATA") or home("AppData", "Local")
+        folder = env.get("LOCALAPPDATA") or in_home("AppData", "Local")
     elif sys.platform == "darwin":
-        folder = home("Library", "Caches")
+        folder = in_home("Library", "Caches")
     else:
         folder = env.get("XDG_CACHE_HOME", "")
-    return os.path.join(folder if os.path.isabs(folder) else home(".cache"), "memnook")
+    if not os.path.isabs(folder):
+        folder = in_home(".cache")
+    return os.path.join(folder, "memnook")
 
 
-def read_settings(env: Mapping[str, str], root: str = "") -> Settings:
-    def variable(name: str) -> str:
-        return f"MEMNOOK_{name}" if unquoted(env.get(f"MEMNOOK_{name}", "")) else f"MEMDRIVE_{name}"
+class Variables:
+    """Our variables in an environment. Each MEMNOOK_X may also be given as MEMDRIVE_X."""
 
-    def text(name: str) -> str:
-        return unquoted(env.get(variable(name), ""))
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self.env = env
 
-    def number(name: str, default: int, least: int, most: int) -> int:
+    def full_name(self, name: str) -> str:
+        ours = f"MEMNOOK_{name}"
+        return ours if unquoted(self.env.get(ours, "")) else f"MEMDRIVE_{name}"
+
+    def text(self, name: str) -> str:
+        return unquoted(self.env.get(self.full_name(name), ""))
+
+    def number(self, name: str, *, default: int, least: int, most: int) -> int:
+        text = self.text(name)
+        if not text:
+            return default
         try:
-            return min(most, max(least, int(text(name).replace(",", "") or default)))
+            number = int(text.replace(",", ""))
         except ValueError:
-            raise Refusal(f'{variable(name)} is "{text(name)}". Give a whole number, such as {default}.') from None
+            example = default or least
+            raise Refusal(f'{self.full_name(name)} is "{text}". Give a whole number, such as {example}.') from None
+        return min(most, max(least, number))
 
-    def choice(name: str, default: str, choices: Iterable[str]) -> str:
-        value = text(name).lower() or default
+    def choice(self, name: str, choices: Iterable[str], *, default: str) -> str:
+        text = self.text(name)
+        value = text.lower() or default
         if value not in choices:
-            raise Refusal(f'{variable(name)} is "{text(name)}". Use one of: {", ".join(choices)}.')
+            raise Refusal(f'{self.full_name(name)} is "{text}". Use one of: {", ".join(choices)}.')
         return value
 
-    cache_dir = text("CACHE_DIR") and folder_setting(text("CACHE_DIR"), variable("CACHE_DIR"), home())
+    def folder(self, name: str) -> str:
+        text = self.text(name)
+        return folder_setting(text, self.full_name(name), base=in_home()) if text else ""
+
+
+def read_settings(env: Mapping[str, str], root_flag: str = "") -> Settings:
+    variables = Variables(env)
+    root = folder_setting(root_flag, "--root") if unquoted(root_flag) else chosen_root(env)
     return Settings(
-        root=folder_setting(root, "--root") if unquoted(root) else chosen_root(env) or home("memdrive"),
-        budget=number("RESPONSE_BUDGET_BYTES", 950_000, 100_000, 50_000_000),
-        max_side=number("IMAGE_MAX_SIDE", 8_000, 1, 65_535),
-        search_bytes=number("SEARCH_MAX_BYTES", 80_000, 1_000, 50_000_000),
-        index_bytes=number("INDEX_MAX_BYTES", 1_000_000, 1, MAX_TEXT_BYTES),
-        cache_dir=cache_dir or system_cache(env),
-        downloads=choice("DOWNLOADS", "public", ("off", "public", "any")),
+        root=root or default_root(),
+        budget=variables.number("RESPONSE_BUDGET_BYTES", default=950_000, least=100_000, most=50_000_000),
+        max_side=variables.number("IMAGE_MAX_SIDE", default=8_000, least=1, most=65_535),
+        search_bytes=variables.number("SEARCH_MAX_BYTES", default=80_000, least=1_000, most=50_000_000),
+        index_bytes=variables.number("INDEX_MAX_BYTES", default=1_000_000, least=1, most=MAX_TEXT_BYTES),
+        cache_dir=variables.folder("CACHE_DIR") or system_cache(env),
+        downloads=variables.choice("DOWNLOADS", ("off", "public", "any"), default="public"),
         token=unquoted(env.get(TOKEN_VARIABLE, "")),
-        tools=choice("TOOLS", "all", ("all", "files", "memory")),
-        read_only=SWITCH[choice("READ_ONLY", "off", SWITCH)],
+        tools=variables.choice("TOOLS", ("all", "files", "memory"), default="all"),
+        read_only=SWITCH[variables.choice("READ_ONLY", SWITCH, default="off")],
     )
 
 
-def explain(error: Exception) -> str:
-    """The cause of a refusal or a system error, in words."""
-    return (error.strerror if isinstance(error, OSError) else "") or str(error)
+def cause_of(error: Exception) -> str:
+    """A refusal or a system error in words, without the error's number and path."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return str(error)
 
 
 def digest(data: bytes | str) -> str:
     """Eight hex digits that change when the data does."""
     import hashlib
 
-    return hashlib.sha256(data.encode(errors="replace") if isinstance(data, str) else data).hexdigest()[:8]
+    if isinstance(data, str):
+        data = data.encode(errors="replace")
+    return hashlib.sha256(data).hexdigest()[:8]
+
+
+def object_at(value: object, key: str) -> dict[str, Any]:
+    """In JSON from outside: the object under a key, or an empty one if anything else is there."""
+    found = value.get(key) if isinstance(value, dict) else None
+    return found if isinstance(found, dict) else {}
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def brief(text: str, most: int = 80) -> str:
+def shortened(text: str, most: int = 80) -> str:
     """Text on one line of bounded length, to quote it in a message."""
-    line = " ".join(text[: 4 * most].split())
-    return line if len(line) <= most and len(text) <= 4 * most else line[: most - 1] + "…"
+    head = text[: 4 * most]  # a huge text is not split as a whole
+    line = " ".join(head.split())
+    if len(line) <= most and len(head) == len(text):
+        return line
+    return line[: most - 1] + "…"
 
 
-def some(names: Sequence[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def first_few(names: Sequence[str], most: int = 5) -> str:
+    listed = ", ".join(names[:most])
+    if len(names) > most:
+        listed += f" and {len(names) - most:,} more"
+    return listed
+
+
+def size_in_words(size: int) -> str:
+    if size < 1_000:
+        return f"{size} B"
+    if size < 1_000_000:
+        return f"{size / 1e3:.1f} KB"
+    return f"{size / 1e6:.1f} MB"
 
 
 def local_time(seconds: float | None = None, form: str = "%Y-%m-%d") -> str:
-    return time.strftime(form, time.localtime(None if seconds is None else min(max(seconds, 0), 2**34)))
+    if seconds is not None:
+        seconds = min(max(seconds, 0), 2**34)  # a file's time can be anything, but localtime fails outside this range
+    return time.strftime(form, time.localtime(seconds))
 
 
-# ==== markdown ========================================================================================================
-# From a note's text to its front matter, headings, tags, dates and links. Every pattern runs in linear time.
+def big_endian(data: bytes) -> int:
+    return int.from_bytes(data, "big")
 
-MARKDOWN_TYPES = {"md", "markdown", "mdx", "mdown"}
-IMAGE_TYPES = {"png", "jpg", "jpeg", "jfif", "gif", "webp", "bmp", "svg", "tif", "tiff", "heic", "heif", "avif"}
-FENCE = r"(?m)^([ \t>]*(?:(?:[-*+]|\d{1,9}[.)]) {1,4})?)(`{3,}(?=[^`\n]*$)|~{3,})"
-BLOCK_ENDS = {"<!--": "-->", "%%": "%%", "<pre": "</pre>"}
-HEADING = r"(?m)\n {0,3}(?:(#{1,6})[ \t](.*)|(=+|--+)[ \t]*$)"
-CODE_SPAN = r"(?<!`)(`{1,3})(?!`).{1,1000}?(?<!`)\1(?!`)|<code>.{0,300}?</code>|<!--.{0,300}?-->"
-INDENTED_CODE = (  # not after a list item, where it would be that item's next paragraph
-    r"(?m)^(\A|#{1,6} .*\n{1,9}|(?![-*+] |\d+[.)] )\S.*\n\n{1,9})"
-    r"((?: {4}|\t)(?![ \t]{0,40}(?:[-*+]|\d+[.)]) ).*(?:\n{1,9}(?: {4}|\t).*){0,500})"
+
+def little_endian(data: bytes | bytearray) -> int:
+    """A loop over pixels or notes is too slow in Python. So their values are packed side by side in one big integer,
+    each in a *lane* of 8, 16 or 32 bits, and one +, & or >> then handles them all in C. Here each byte is a lane.
+    """
+    return int.from_bytes(data, "little")
+
+
+def lanes_as_array(lanes: int, typecode: str, count: int) -> array[int]:
+    """The lanes of a big integer, as numbers of an array's type."""
+    numbers = array(typecode)
+    numbers.frombytes(lanes.to_bytes(numbers.itemsize * count, "little"))
+    if sys.byteorder == "big":
+        numbers.byteswap()
+    return numbers
+
+
+@cache
+def bit_field(shift: int, width: int) -> bytes:
+    """A table for `bytes.translate` that takes some of each byte's bits."""
+    mask = (1 << width) - 1
+    return bytes((byte >> shift) & mask for byte in range(256))
+
+
+# ==== text ============================================================================================================
+# From a file's bytes to its text and back; positions in a text; and the spellings of a name.
+
+UTF8_BOM = b"\xef\xbb\xbf"
+BOMS = {  # UTF-32's starts like UTF-16's, so it is tried first
+    UTF8_BOM: "utf-8",
+    b"\xff\xfe\0\0": "utf-32-le",
+    b"\xff\xfe": "utf-16-le",
+    b"\xfe\xff": "utf-16-be",
+    b"\x84\x31\x95\x33": "gb18030",
+}
+ENCODING_NAMES = {"gb18030": "GB18030", "cp1252": "Windows-1252"}
+CONTROL_BYTES = bytes([*range(9), *range(14, 27), *range(28, 32)])  # but not white space or Escape
+SELDOM_WRITTEN = "[\u0132-\u013f\u01b1-\u037f\u03d0-\u03ff\u0460-\u05cf\u05f0-\u05ff]"
+UNPRINTABLE = "[\0-\x1f\x7f-\x9f\u2028\u2029\\\\\ud800-\udfff]"  # with "\", which a typed path takes for "/"
+CHUNK_CHARS = 1 << 20  # of a huge text, worked on at a time
+
+# Controls, direction marks and invisible characters, but not the joiners that emoji and Persian need.
+INVISIBLE = (
+    "[\0-\x08\x0e-\x1b\x7f-\x9f\xad\u061c\u180e\u200b\u200e\u200f\u202a-\u202e\u2060-\u206f\ud800-\udfff\ufeff"
+    "\ufff9-\ufffb\U000e0000-\U000e0fff]"
 )
-INLINE_TAG = r"#(?<![^\s，。、；：]#)(?<!color: #)([^\s!-,.:-@\[-^`{-~，。、；：！？（）【】《》“”]{1,100})"
-LINK = (
-    r"\[\[(?P<wiki>[^\[\]\n]{1,500})\]\]"
-    r"|\]\((?P<inline> ?<[^<>\n]{1,500}>[^()\n]{0,200}|(?:[^()\n]|\([^()\n]{0,100}\)){1,500})\)"
-    r"|<(?i:img\s[^<>]{0,500}?(?<![\w-])src)\s?=\s?(?P<html>\"[^\"<>]{1,500}\"|'[^'<>]{1,500}'|[^\s<>]{1,500})"
-    r"|\[(?P<label>[^\[\]\n]{1,200})\](?![(:]|\[[^\]])"
-)
-LINK_DEFINITION = r"(?m)^ {0,3}\[([^\[\]\n]{1,200})\]:(.{1,700})"
-DATE = r"(?<!\d)(\d{4})(?:[-/._年] ?(\d\d?)[-/._月] ?(\d\d?)|(\d\d)(\d\d)(?:(?:[0-5]\d){2,3})?)(?!\d)日?"
-CLOCK = r"(?:[T ] ?(\d\d?):(\d\d)(?::(\d\d)(?:[.,]\d+)?)? ?(Z|[+-]\d\d(?::?\d\d)?)?)?"
 
-
-class Heading(NamedTuple):
-    start: int
-    body: int  # where the line below it starts
-    level: int
-    trail: tuple[str, ...]  # the titles above it, then its own
-
-
-def file_type(name: str) -> str:
-    _, dot, extension = name.rpartition("/")[2].rpartition(".")
-    return extension.lower() if dot else ""
-
-
-def is_note(name: str) -> bool:
-    """Whether a file's text is read as Markdown, rather than as code or data."""
-    return file_type(name) in MARKDOWN_TYPES or file_type(name) in ("txt", "")
-
-
-def is_bitmap(name: str) -> bool:
-    return file_type(name) in IMAGE_TYPES and file_type(name) != "svg"
+# Bytes read as Windows-1252, two at a time from each one that is not ASCII, as GB18030 would pair them.
+BYTE_PAIR = r"""(?xs)
+    (?= [^\0-\x7f] )
+    (?: (?P<western>
+          (?<![a-z]) [À-Þ] [\0-\x7f]                        # one accent or sign among ASCII: "Él", "ça"
+        | [€‚„…‘’“”•–—™ŠŒŽšœž\xa0-¿×ß-ÿ] [\0-\x7f] | €
+        | (?<=[A-Za-z]) [ß-ÿ] [ß-ÿ»”’…–—™®\xa0]             # two within a word: "ação", "café»"
+        | [ß-ÿÞÇÉÄÖÜ] [ß-ÿ] (?=[a-z])
+        | (?<=[A-Z]) (?: Ç[ÃÕ] | ÉÉ | ÄÄ | ÖÖ )
+        | [«‚„‘’“”…–—\xa0] [«»“”‘’…–—\xa0À-ÿ]               # punctuation: "«É", "…”"
+        | [¿¡•] [À-ÿ] (?=[a-z]) | • [•\xa0] | ££ | §§ | ··
+        )
+      | ..
+    )
+"""
 
 
 def nfkc(text: str) -> str:
@@ -256,248 +377,111 @@ def nfkc(text: str) -> str:
     return unicodedata.normalize("NFKC", text)
 
 
-def plain(text: str) -> str:
+def comparable(text: str) -> str:
     """Text with letter case, width and runs of white space set aside."""
     return " ".join(nfkc(text).casefold().split())
 
 
+def one_line(text: str) -> str:
+    """Text that can neither start a line of its own nor hide anything, in a file or a terminal."""
+    if not text.isprintable() or not text.isascii():
+        text = re.sub(INVISIBLE, "", text.replace("\x85", " "))
+    return " ".join(text.split())
+
+
+def printable_name(name: str) -> str:
+    """A file's name in a form that is safe on one line, and that finds the file again."""
+    if name.isprintable() and "\\" not in name:
+        return name
+    return re.sub(UNPRINTABLE, "\ufffd", name)
+
+
+def normal_name(name: str) -> str:
+    """What the spellings of a name that look the same have in common."""
+    composed = unicodedata.normalize("NFC", printable_name(name))
+    return composed.replace("\xa0", " ").replace("\u202f", " ")
+
+
+def folded_name(name: str) -> str:
+    """As `normal_name`, with letter case set aside too."""
+    return normal_name(name).casefold()
+
+
+def last_part(name: str) -> str:
+    """Of a path with "/", the file's own name."""
+    return name.rpartition("/")[2]
+
+
+def parent_of(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
 def count_lines(text: str) -> int:
-    return text.count("\n") + (text[-1:] not in ("", "\n"))
+    lines = text.count("\n")
+    if text and not text.endswith("\n"):
+        lines += 1
+    return lines
 
 
 def line_at(text: str, position: int) -> int:
+    """The number, from 1, of the line that holds a position."""
     return text.count("\n", 0, position) + 1
+
+
+def line_start(text: str, position: int) -> int:
+    return text.rfind("\n", 0, position) + 1
+
+
+def line_end(text: str, position: int) -> int:
+    """Just past the line end that follows a position."""
+    return text.find("\n", position) + 1 or len(text)
 
 
 def skip_lines(text: str, lines: int, position: int = 0) -> int:
     """The position so many lines further on, found without making a list of lines."""
-    while position < len(text) and (ahead := text.count("\n", position, position + 2048)) < lines:
-        position, lines = position + 2048, lines - ahead
+    stride = 2048
+    while position < len(text):
+        ahead = text.count("\n", position, position + stride)
+        if ahead >= lines:
+            break
+        position += stride
+        lines -= ahead
     while lines > 0 and position < len(text):
-        position, lines = text.find("\n", position) + 1 or len(text), lines - 1
+        position = line_end(text, position)
+        lines -= 1
     return min(position, len(text))
 
 
-def body_start(text: str) -> int:
-    """Where the text after the front matter starts. Front matter that is never closed is ordinary text."""
-    found = re.match(r"(?s)---[ \t]*(?=\n).{0,100000}?\n(?:---|\.\.\.)[ \t]*(?:\n|\Z)", text)
-    between_rules = found and found[0].startswith("---\n\n") and not re.search(r"\n\w[\w -]{0,60}[:：]", found[0])
-    return found.end() if found and not between_rules else 0
+def filled_end(text: str, start: int, end: int) -> int:
+    """Where the last line of text[start:end] that is not blank ends, its line end included."""
+    filled = len(text[start:end].rstrip())
+    if not filled:
+        return start
+    return min(line_end(text, start + filled), end)
 
 
-def yaml_scalar(written: str) -> str:
-    value, quote = unquoted(written), written.strip()[:1]
-    if value == written.strip():
-        return value
-    return value.replace("''", "'") if quote == "'" else re.sub(r'\\(["\\])', r"\1", value)
+class LineCounter:
+    """Line numbers for positions that come in order, without counting from the top each time."""
 
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.position = 0
+        self.line = 1
 
-def front_matter(text: str) -> dict[str, list[str]]:
-    """Each top-level key with its values: the scalars, lists and text blocks of YAML that notes use."""
-    fields: dict[str, list[str]] = {}
-    values: list[str] = []
-    for line in text[: body_start(text)].split("\n")[1:]:
-        if key := re.match(r"[\"']?(\w[\w -]{0,60})[\"']?[:：]", line):
-            values = fields.setdefault(key[1].strip().lower(), [])
-            line = line[key.end() :]
-        elif not line.startswith((" ", "\t", "- ")):
-            continue
-        value = line.strip().removeprefix("- ")
-        if not value.startswith(('"', "'", "#", "[")):
-            value = value.partition(" #")[0]
-        if value.startswith("[") and not value.startswith("[["):
-            items = re.findall(r"\"[^\"]*\"|'[^']*'|[^,，\s][^,，]*", value[1:].rsplit("]", 1)[0])
-            values += map(yaml_scalar, items)
-        elif value.strip("|>+-") and not value.startswith("# "):
-            values.append(yaml_scalar(value))
-    return fields
-
-
-def fence_end(text: str, opening: re.Match[str]) -> int:
-    """Where a fenced block ends: at its closing fence, or with the quote or list item that it is in; -1 if never."""
-    lead, marks = opening[1], opening[2]
-    indent = min(len(lead.expandtabs(4)), 40)
-    ending = rf"\n[ \t{'>' * ('>' in lead)}]{{0,{indent + 3}}}{marks[0]}{{{min(len(marks), 20)},}}[ \t]*$"
-    if ">" in lead:
-        ending += r"|(?=\n(?![ \t]*>))|\Z"
-    elif lead.strip() or indent > 3:
-        ending += r"|(?=\n\S)|\Z"
-    found = re.compile(ending, re.MULTILINE).search(text, opening.end())
-    return found.end() if found else -1
-
-
-def prose_spans(text: str) -> Iterator[tuple[int, int]]:
-    """The stretches that are not front matter, fenced code, or a comment or <pre> that starts a line."""
-    start = at = body_start(text)
-    if any(mark in text for mark in ("```", "~~~", *BLOCK_ENDS)):
-        last = {opening: text.rfind(end) for opening, end in BLOCK_ENDS.items()}
-        while opening := re.compile(FENCE + r"|^ {0,3}(<!--|%%|<pre\b)").search(text, at):
-            at, closing = opening.end(), BLOCK_ENDS.get(opening[3], "")
-            if opening[2] or at <= last[opening[3]]:
-                yield start, opening.start()
-                start = at = text.find(closing, at) + len(closing) if closing else fence_end(text, opening)
-                if at < 0:
-                    return
-    yield start, len(text)
-
-
-def headings(text: str) -> Iterator[Heading]:
-    above: list[Heading] = []
-    padded, pattern = "\n" + text, re.compile(HEADING)  # a pattern that opens with "\n" is found faster than "^"
-    for begin, end in prose_spans(text):
-        for found in pattern.finditer(padded, begin, end + 1):
-            start = found.start()
-            if found[1]:
-                level, title = len(found[1]), found[2].strip()
-                title = title.rstrip("#").rstrip() if title.rstrip("#").endswith(" ") else title
-            else:  # an underline makes a heading of a line that stands alone
-                start = text.rfind("\n", 0, max(start - 1, 0)) + 1
-                level, title = 1 if found[3][0] == "=" else 2, text[start : found.start()].strip()
-                alone = start == begin or (start > begin and padded[start - 1] == "\n")
-                if not alone or re.match(r"$|[-*+#>|=<]|\d+[.)] ", title):
-                    continue
-            while above and above[-1].level >= level:
-                above.pop()
-            trail = (*above[-1].trail, title) if above else (title,)
-            above.append(Heading(start, min(found.end(), len(text)), level, trail))
-            yield above[-1]
-
-
-def section_end(text: str, heading: Heading) -> int:
-    ends = (h.start for h in headings(text) if h.start > heading.start and h.level <= heading.level)
-    return next(ends, len(text))
-
-
-def find_section(text: str, wanted: str) -> Heading:
-    """The one heading with this title, written as `Title`, `## Title` or `Parent > Title`."""
-    marks = re.match(r"\s*(#{1,6}) ", wanted)
-    title = plain(wanted[marks.end() :] if marks else wanted)
-    tidied = cache(lambda written: plain(written[: 2 * len(wanted) + 200]))
-    trails = ((h, list(map(tidied, h.trail))) for h in headings(text))
-    found = list(islice((h for h, trail in trails if title in (" > ".join(trail[-n:]) for n in range(1, 7))), 20))
-    if marks and len(found) > 1:
-        found = [h for h in found if h.level == len(marks[1])] or found
-    if len(found) == 1:
-        return found[0]
-    sample = found or list(islice(headings(text), 21))
-    listed = ", ".join(f'"{brief(" > ".join(h.trail))}" (line {line_at(text, h.start)})' for h in sample[:20])
-    if found:
-        ways = 'Name one as "Parent > Title" or "## Title"; if they are alike, use `offset` or mode "replace".'
-        raise Refusal(f'Several sections are called "{brief(wanted)}": {listed}. {ways}')
-    raise Refusal(
-        f'There is no section "{brief(wanted)}". Headings: {listed or "none"}{" and more" * bool(sample[20:])}.'
-    )
-
-
-def prose(text: str) -> Iterator[tuple[int, str]]:
-    """Each stretch of prose with its position, inline and indented code blanked out."""
-    for start, end in prose_spans(text):
-        part = text[start:end]
-        if re.search(r"\n(?:    |\t)", "\n" + part):
-            part = re.sub(INDENTED_CODE, lambda code: code[1] + " " * len(code[2]), part)
-        yield start, re.sub(CODE_SPAN, lambda code: " " * len(code[0]), part) if "`" in part or "<" in part else part
-
-
-def note_tags(text: str, fields: Mapping[str, list[str]]) -> tuple[str, ...]:
-    listed = not re.search(r"(?im)^tags?[:：] *[^\[\s]", text[: body_start(text)])  # in a list, a tag may have spaces
-    tags = re.split(
-        "[,，、;]| #" if listed else r"[,，、;\s]", ",".join(fields.get("tags", []) + fields.get("tag", []))
-    )
-    for _, part in prose(text):
-        tags += [tag for tag in re.findall(INLINE_TAG, part) if not tag.isdigit()]
-    return tuple(sorted({plain(tag).strip("#/") for tag in set(tags)} - {""}))
-
-
-def links(text: str) -> Iterator[tuple[int, str]]:
-    """The position and target of every link or embed outside code that points at a local file."""
-    defined = {plain(name): to for _, part in prose(text) for name, to in re.findall(LINK_DEFINITION, part)}
-    for start, part in prose(text):
-        for found in re.finditer(LINK, part):
-            if found["wiki"]:
-                target = re.split(r"\\?\||#", found["wiki"])[0]
-            elif found["html"]:
-                target = unquoted(found["html"])
-            else:
-                target = (found["inline"] or defined.get(plain(found["label"]), "")).strip()
-                target = target[1:].partition(">")[0] if target[:1] == "<" else re.split(r" [\"']| =\d", target)[0]
-            if target.strip() and not re.match(r"#|//|\w[\w+.-]+:(?! )", target):
-                yield start + found.start(), target.strip()
-
-
-def image_links(text: str, start: int, end: int) -> dict[str, int]:
-    """The images that text[start:end] refers to, each with its first position."""
-    found: dict[str, int] = {}
-    for position, target in takewhile(lambda link: link[0] < end, links(text)):
-        if position >= start and not IMAGE_TYPES.isdisjoint(map(file_type, (target, re.split("[?#]", target)[0]))):
-            found.setdefault(target, position)
-    return found
-
-
-def parse_moment(text: str) -> tuple[datetime, datetime]:
-    """The first and last local instant of a written day or time."""
-    from datetime import datetime, timedelta, timezone
-
-    found = re.fullmatch(DATE + CLOCK, nfkc(text).strip().upper())
-    if not found:
-        raise Refusal(f'"{brief(text)}" is not a whole date that reads only one way. Put the year first: 2026-03-02.')
-    year, month, day = (int(part) for part in found.groups()[:5] if part)
-    hour, minute, second, zone = found.groups()[5:]
-    try:
-        first = datetime(year, month, day, int(hour or 0), int(minute or 0), int(second or 0))
-        if zone:
-            digits = zone[1:].replace(":", "").ljust(4, "0")
-            offset = timedelta(hours=int(digits[:2]), minutes=int(digits[2:])) * (-1 if zone[0] == "-" else 1)
-            first = first.replace(tzinfo=timezone(offset)).astimezone().replace(tzinfo=None)
-        return first, first + timedelta(seconds=1 if second else 60 if hour else DAY, microseconds=-1)
-    except (ValueError, OverflowError, OSError):
-        raise Refusal(f'"{brief(text)}" is not in the calendar. Give a real date, as in 2026-03-02.') from None
-
-
-def written_day(*texts: str) -> str:
-    """The first real date in these texts as YYYY-MM-DD, or ""."""
-    for text in texts:
-        for found in islice(re.finditer(DATE, text), 5):
-            for form in (text, found[0]):  # the whole text may carry a time zone
-                with suppress(Refusal):
-                    if "1900" <= found[1] <= "2200":
-                        return parse_moment(form)[0].date().isoformat()
-    return ""
-
-
-# ==== disk ============================================================================================================
-# Bytes to text and back, atomic replacement, and the lock that servers share.
-
-BOMS = (
-    (b"\xef\xbb\xbf", "utf-8"),
-    (b"\xff\xfe\0\0", "utf-32-le"),
-    (b"\xff\xfe", "utf-16-le"),
-    (b"\xfe\xff", "utf-16-be"),
-    (b"\x84\x31\x95\x33", "gb18030"),
-)
-ENCODING_NAMES = {"gb18030": "GB18030", "cp1252": "Windows-1252"}
-WESTERN_PAIR = (
-    "(?<![a-z])[À-Þ][\0-\x7f]|[€‚„…‘’“”•–—™ŠŒŽšœž\xa0-¿×ß-ÿ][\0-\x7f]|€"  # one accent or sign among ASCII
-    "|(?<=[A-Za-z])[ß-ÿ][ß-ÿ»”’…–—™®\xa0]|[ß-ÿÞÇÉÄÖÜ][ß-ÿ](?=[a-z])|(?<=[A-Z])(?:Ç[ÃÕ]|ÉÉ|ÄÄ|ÖÖ)"  # two in a word
-    "|[«‚„‘’“”…–—\xa0][«»“”‘’…–—\xa0À-ÿ]|[¿¡•][À-ÿ](?=[a-z])|•[•\xa0]|££|§§|··"  # punctuation
-)
-SELDOM_WRITTEN = "[\u0132-\u013f\u01b1-\u037f\u03d0-\u03ff\u0460-\u05cf\u05f0-\u05ff]"
-CONTROL_BYTES = bytes([*range(9), *range(14, 27), *range(28, 32)])
-UNPRINTABLE = "[\0-\x1f\x7f-\x9f\u2028\u2029\\\\\ud800-\udfff]"
-TEMPORARY = r"\.memnook-[0-9a-f]{12}\.tmp"
-ABANDONED_SECONDS = 600
-LOCK_SECONDS = 10
-SHARING_ERRORS = (5, 32, 33)  # Windows: access denied, sharing violation, lock violation
-
-
-class Overtaken(Refusal):
-    """A program that ignores our lock wrote the file between our reading and our writing."""
+    def at(self, position: int) -> int:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+        return self.line
 
 
 def unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    if "\r" not in text:
+        return text
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def usual_line_end(text: str) -> str:
+    """The line end that a text uses most; "" if it has none."""
     pairs = text.count("\r\n")
     counts = {"": 0, "\n": text.count("\n") - pairs, "\r\n": pairs, "\r": text.count("\r") - pairs}
     return max(counts, key=counts.__getitem__)
@@ -505,151 +489,686 @@ def usual_line_end(text: str) -> str:
 
 def reads_as_chinese(data: bytes) -> bool:
     """Western text is often valid GB18030 too, but then its "characters" are pairs that Western writing explains."""
-    pairs = re.finditer(f"(?s)(?=[^\0-\x7f])(?:({WESTERN_PAIR})|..)", data.decode("cp1252", "replace"))
-    runs, end = list[list[bool]](), -1
-    for pair in islice(pairs, 2000):
+    runs: list[list[bool]] = []  # of pairs that follow each other: for each, whether it looks Western
+    end = -1
+    for pair in islice(re.finditer(BYTE_PAIR, data.decode("cp1252", "replace")), 2000):
         if pair.start() != end:
             runs.append([])
-        runs[-1].append(bool(pair[1]))
+        runs[-1].append(bool(pair["western"]))
         end = pair.end()
     chinese = sum(len(run) for run in runs if not all(run))
-    broken = len(re.findall("[\udc81-\udcff]", data[: end + 3].decode("gb18030", "surrogateescape")))
-    return chinese >= max(1, sum(map(len, runs)) - chinese, 3 * broken)
+    western = sum(len(run) for run in runs if all(run))
+    as_chinese = data[: end + 3].decode("gb18030", "surrogateescape")
+    broken = len(re.findall("[\udc81-\udcff]", as_chinese))
+    return chinese >= max(1, western, 3 * broken)
 
 
 def is_gbk_by_chance(data: bytes, text: str) -> bool:
     """A few common Han characters can be valid UTF-8, which then reads as letters that no language puts together."""
-    if len(data) - len(text) not in range(2, 2000) or re.search(rb"[\x80-\xa0\xd8-\xff]", data):
+    extra_bytes = len(data) - len(text)
+    if not 2 <= extra_bytes < 2000 or re.search(rb"[\x80-\xa0\xd8-\xff]", data):
         return False
-    return bool(re.search(SELDOM_WRITTEN, text)) and all(len(run) > 1 for run in re.findall("[^\0-\x7f]+", text))
+    runs = re.findall("[^\0-\x7f]+", text)
+    return bool(re.search(SELDOM_WRITTEN, text)) and all(len(run) > 1 for run in runs)
+
+
+def count_controls(data: bytes) -> int:
+    return len(data) - len(data.translate(None, CONTROL_BYTES))
+
+
+def guess_utf16(head: bytes) -> str:
+    """With no BOM, UTF-16 shows by the zeros in every other byte."""
+    if head.count(0) <= 3:
+        return ""
+    for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
+        if high.count(0) > len(high) / 2 and count_controls(low) < len(low) / 10:
+            return encoding
+    return ""
+
+
+def is_damaged_utf8(data: bytes) -> bool:
+    """Whether bytes that are not valid UTF-8 are mostly so."""
+    text = data.decode(errors="replace")
+    broken = text.count("\ufffd")
+    outside_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    accents_and_quotes = len(re.findall("[À-ÿ\u2010-\u2026]", text[:CHUNK_CHARS]))
+    return outside_ascii > 4 * broken or accents_and_quotes >= broken
 
 
 def guess_encoding(data: bytes) -> str:
     """The encoding of bytes that have no BOM, or "" if they are not text."""
     head = data[:8192]
-    zeros = head.count(0)
-    for encoding, at in (("utf-16-le", 1), ("utf-16-be", 0)) if zeros > 3 else ():
-        high, low = head[at::2], head[1 - at :: 2]
-        if high.count(0) > len(high) / 2 and len(low.translate(None, CONTROL_BYTES)) > 0.9 * len(low):
-            return encoding
-    if len(head) - len(head.translate(None, CONTROL_BYTES)) > 4 + len(head) / 10:
+    if encoding := guess_utf16(head):
+        return encoding
+    if count_controls(head) > 4 + len(head) / 10:
         return ""
     with suppress(UnicodeDecodeError):
         return "gb18030" if is_gbk_by_chance(data, data.decode()) else "utf-8"
     if b"\0" in data:
         return ""
-    rough = data.decode(errors="replace")
-    broken = rough.count("\ufffd")
-    typical = len(re.findall("[À-ÿ\u2010-\u2026]", rough[: 1 << 20]))
-    if len(rough) - len(rough.encode("ascii", "ignore")) > 4 * broken or typical >= broken:
-        return "utf-8"  # with a few damaged bytes
+    if is_damaged_utf8(data):
+        return "utf-8"
     return "gb18030" if reads_as_chinese(data) else "cp1252"
+
+
+def chunks_of(text: str, start: int, end: int) -> Iterator[str]:
+    """text[start:end] in pieces. One emoji makes a text take four bytes a character, so a whole copy is dear."""
+    for at in range(start, end, CHUNK_CHARS):
+        yield text[at : min(at + CHUNK_CHARS, end)]
+
+
+def consists_of(text: str, pieces: Iterable[str]) -> bool:
+    at = 0
+    for piece in pieces:
+        if not text.startswith(piece, at):
+            return False
+        at += len(piece)
+    return at == len(text)
 
 
 class Document:
     """A text file's bytes and its text with "\\n" line ends. A change to the text leaves all other bytes alone."""
 
+    CURE = "Nothing was changed. Save it as UTF-8 in an editor first, or use a new file."
+
     def __init__(self, name: str, data: bytes) -> None:
-        self.name, self.data, self.damaged = name, data, False
-        self.bom, self.encoding = next((b for b in BOMS if data.startswith(b[0])), None) or (b"", guess_encoding(data))
+        self.name = name
+        self.data = data
+        self.bom = next((bom for bom in BOMS if data.startswith(bom)), b"")
+        self.encoding = BOMS.get(self.bom) or guess_encoding(data)
         if not self.encoding:
             raise Refusal(f"{name} is a binary file, not text. It can be found by its name, but not read or edited.")
+        self.damaged = False
         body = data[len(self.bom) :]
         try:
-            self.raw = text = body.decode(self.encoding)
+            self.stored = text = body.decode(self.encoding)  # `stored` has the file's own line ends
         except UnicodeDecodeError:
             wide = self.encoding.endswith(("-le", "-be"))
-            self.raw = text = body.decode(self.encoding, "replace" if wide else "surrogateescape")
+            self.stored = text = body.decode(self.encoding, "replace" if wide else "surrogateescape")
             if self.encoding == "gb18030":  # Windows has a byte of its own for the euro
                 text = text.replace("\udc80", "€")
-            text, bad = re.subn("[\udc80-\udcff]", "\ufffd", text)
-            self.damaged = wide or bool(bad)
+            text, bad_bytes = re.subn("[\udc80-\udcff]", "\ufffd", text)
+            self.damaged = wide or bad_bytes > 0
         self.text = unix_lines(text)
 
-    def remarks(self) -> list[str]:
-        label = ENCODING_NAMES.get(self.encoding, self.encoding.upper())
-        guessed = [f"Encoding: {label} (guessed)."] * (self.encoding != "utf-8" and not self.bom)
-        return guessed + [f"Some bytes are not valid {label} and show as \ufffd."] * self.damaged
+    @property
+    def encoding_name(self) -> str:
+        return ENCODING_NAMES.get(self.encoding, self.encoding.upper())
 
-    def raw_position(self, position: int) -> int:
+    def remarks(self) -> list[str]:
+        remarks = []
+        if self.encoding != "utf-8" and not self.bom:
+            remarks.append(f"Encoding: {self.encoding_name} (guessed).")
+        if self.damaged:
+            remarks.append(f"Some bytes are not valid {self.encoding_name} and show as \ufffd.")
+        return remarks
+
+    def stored_position(self, position: int) -> int:
         """Where a position in the text lies in the stored text, in which a line end may take two characters."""
         at = 0
         while position > 0:
-            stretch = self.raw[at : at + position]
-            split_pair = stretch[-1] == "\r" and self.raw.startswith("\n", at + position)
-            at, position = at + position + split_pair, stretch.count("\r\n")
+            end = at + position
+            position = self.stored.count("\r\n", at, end)  # each pair used up a character too many
+            at = end + 1 if self.stored.startswith("\r\n", end - 1) else end
         return at
+
+    def encoded(self, pieces: Iterable[str]) -> bytes:
+        try:
+            return self.bom + b"".join(piece.encode(self.encoding, "surrogateescape") for piece in pieces)
+        except UnicodeEncodeError as error:
+            character = error.object[error.start]
+            raise Refusal(
+                f'{self.name} is {self.encoding_name}, which cannot hold "{character}". {self.CURE}'
+            ) from None
 
     def spliced(self, start: int, end: int, new: str, *, even_damaged: bool = False) -> Document:
         """This document with `new` for text[start:end], in its own encoding and line ends."""
-        first, last = self.raw_position(start), self.raw_position(end)
-        before, after = self.raw[:first], self.raw[last:]
-        stored = new.replace("\n", usual_line_end(self.raw[first:last]) or usual_line_end(self.raw) or "\n")
-        if before.endswith("\r") and (stored + after).startswith("\n"):
-            before += "\n"  # or two line ends would read as one
-        elif stored.endswith("\r") and after.startswith("\n"):
-            stored += "\n"
-        cure = "Nothing was changed. Save it as UTF-8 in an editor first, or use a new file."
-        try:
-            intact = self.bom + self.raw.encode(self.encoding, "surrogateescape") == self.data
-            data = self.bom + (before + stored + after).encode(self.encoding, "surrogateescape")
-        except UnicodeEncodeError as error:
-            label = ENCODING_NAMES.get(self.encoding, self.encoding)
-            raise Refusal(f'{self.name} is {label}, which cannot hold "{error.object[error.start]}". {cure}') from None
+        stored = self.stored
+        first = self.stored_position(start)
+        last = self.stored_position(end)
+        middle = new.replace("\n", usual_line_end(stored[first:last]) or usual_line_end(stored) or "\n")
+        before = stored[max(first - 1, 0) : first]
+        after = stored[last : last + 1]
+        if before == "\r" and (middle + after).startswith("\n"):  # two line ends must not read as one
+            middle = "\n" + middle
+        elif middle.endswith("\r") and after == "\n":
+            middle += "\n"
+        data = self.encoded(chain(chunks_of(stored, 0, first), [middle], chunks_of(stored, last, len(stored))))
+        intact = self.encoded(chunks_of(stored, 0, len(stored))) == self.data
         if not intact or (self.damaged and not even_damaged):
-            raise Refusal(f"{self.name} has bytes that its encoding does not allow, so an edit could harm it. {cure}")
+            raise Refusal(
+                f"{self.name} has bytes that its encoding does not allow, so an edit could harm it. {self.CURE}"
+            )
         changed = Document(self.name, data)
-        if not self.damaged and changed.text != self.text[:start] + new + self.text[end:]:
-            raise Refusal(f"{self.name} would no longer read back as written, given its encoding. {cure}")
+        expected = chain(chunks_of(self.text, 0, start), [new], chunks_of(self.text, end, len(self.text)))
+        if not self.damaged and not consists_of(changed.text, expected):
+            raise Refusal(f"{self.name} would no longer read back as written, given its encoding. {self.CURE}")
         return changed
 
     def inserted(self, position: int, lines: str, *, even_damaged: bool = False) -> Document:
         """This document with whole lines put in at a line's start, or at the end."""
-        opening = "\n" if position and self.text[position - 1] != "\n" else ""
-        return self.spliced(position, position, opening + lines.removesuffix("\n") + "\n", even_damaged=even_damaged)
+        if not lines.endswith("\n"):
+            lines += "\n"
+        if position and self.text[position - 1] != "\n":
+            lines = "\n" + lines
+        return self.spliced(position, position, lines, even_damaged=even_damaged)
 
 
-def text_of(data: bytes) -> str:
+def text_of(data: bytes | None) -> str:
     """The text in some bytes, to compare versions by; none if they are binary."""
-    with suppress(Refusal):
-        return Document("", data).text
+    try:
+        return Document("", data or b"").text
+    except Refusal:
+        return ""
+
+
+# ==== markdown ========================================================================================================
+# The one scanner of a note's blocks: front matter, code, comments and prose; and its headings and sections.
+# Every pattern here and in the next section runs in linear time, which is why so many repeats have a bound.
+
+BULLET = r"\s*(?:[-*+]|\d+[.)])\s"
+FRONT_MATTER = r"(?s)---[ \t]*(?=\n).{0,100000}?\n(?:---|\.\.\.)[ \t]*(?:\n|\Z)"
+YAML_KEY = r"[\"']?(\w[\w -]{0,60})[\"']?[:：]"
+BLOCK_CLOSINGS = {"<!--": "-->", "%%": "%%", "<pre": "</pre>"}
+
+BLOCK_OPENING = r"""(?xm)
+      ^ (?P<lead> [ \t>]* (?: (?: [-*+] | \d{1,9}[.)] ) [ ]{1,4} )? )     # a fence may lie in a quote or a list item
+        (?P<fence> `{3,} (?= [^`\n]* $ ) | ~{3,} )
+    | ^ [ ]{0,3} (?P<tag> <!-- | %% | <pre\b )
+"""
+
+# It opens with the line end before it, because that is found much faster than "^".
+HEADING = r"""(?xm)
+    \n [ ]{0,3}
+    (?: (?P<marks> \#{1,6} ) [ \t] (?P<title> .* )      # ## Title
+      | (?P<underline> =+ | --+ ) [ \t]* $              # or a line under the title
+    )
+"""
+
+# After a list item, the same indentation would be that item's next paragraph.
+INDENTED_CODE = r"""(?xm)
+    ^ (?P<before> \A                                                    # the top,
+                | \#{1,6} [ ] .* \n{1,9}                                # a heading,
+                | (?! [-*+][ ] | \d+[.)][ ] ) \S .* \n \n{1,9} )        # or a paragraph and a blank line
+    (?P<code> (?: [ ]{4} | \t ) (?! [ \t]{0,40} (?: [-*+] | \d+[.)] ) [ ] ) .*
+              (?: \n{1,9} (?: [ ]{4} | \t ) .* ){0,500} )
+"""
+
+CODE_SPAN = r"""(?x)
+      (?<!`) (?P<ticks> `{1,3} ) (?!`) .{1,1000}? (?<!`) (?P=ticks) (?!`)
+    | <code> .{0,300}? </code>
+"""
+INLINE_COMMENT = r"<!--.{0,300}?-->"
+
+
+class Block(NamedTuple):
+    """A stretch of a note. Together, its blocks cover all of it."""
+
+    kind: str  # "front matter", "prose", "comment", "code", or "unclosed code"
+    start: int
+    end: int
+
+
+class Heading(NamedTuple):
+    """A heading outside code and comments."""
+
+    start: int
+    body: int  # where the line below it starts
+    level: int
+    trail: tuple[str, ...]  # the titles above it, then its own
+
+    @property
+    def title(self) -> str:
+        return self.trail[-1]
+
+
+def body_start(text: str) -> int:
+    """Where the text after the front matter starts. Front matter that is never closed is ordinary text."""
+    found = re.match(FRONT_MATTER, text)
+    if not found:
+        return 0
+    only_two_rules = found[0].startswith("---\n\n") and not re.search(r"\n\w[\w -]{0,60}[:：]", found[0])
+    return 0 if only_two_rules else found.end()
+
+
+def yaml_scalar(written: str) -> str:
+    written = written.strip()
+    value = unquoted(written)
+    if value == written:
+        return value
+    if written.startswith("'"):
+        return value.replace("''", "'")
+    return re.sub(r'\\(["\\])', r"\1", value)
+
+
+def yaml_values(written: str) -> list[str]:
+    """What follows a key or a list's dash on one line: a scalar, or a list in brackets."""
+    value = written.strip().removeprefix("- ")
+    if not value.startswith(('"', "'", "#", "[")):
+        value = value.partition(" #")[0]  # drop a comment
+    if value.startswith("[") and not value.startswith("[["):
+        inside = value[1:].rsplit("]", 1)[0]
+        return [yaml_scalar(item) for item in re.findall(r"\"[^\"]*\"|'[^']*'|[^,，\s][^,，]*", inside)]
+    opens_text_block = not value.strip("|>+-")
+    if opens_text_block or value.startswith("# "):
+        return []
+    return [yaml_scalar(value)]
+
+
+def front_matter(text: str) -> dict[str, list[str]]:
+    """Each top-level key with its values: the scalars, lists and text blocks of YAML that notes use."""
+    fields: dict[str, list[str]] = {}
+    values: list[str] = []
+    for line in text[: body_start(text)].split("\n")[1:]:
+        if key := re.match(YAML_KEY, line):
+            values = fields.setdefault(key[1].strip().lower(), [])
+            values += yaml_values(line[key.end() :])
+        elif line.startswith((" ", "\t", "- ")):
+            values += yaml_values(line)
+    return fields
+
+
+def fence_end(text: str, opening: re.Match[str]) -> int | None:
+    """Where a fenced block ends: at its closing fence, or with the quote or list item that it is in."""
+    lead = opening["lead"]
+    fence = opening["fence"][:20]
+    indent = min(len(lead.expandtabs(4)), 40)
+    margin = r"[ \t>]" if ">" in lead else r"[ \t]"
+    endings = [rf"\n{margin}{{0,{indent + 3}}}{fence}+[ \t]*$"]
+    if ">" in lead:
+        endings += [r"(?=\n(?![ \t]*>))", r"\Z"]
+    elif lead.strip() or indent > 3:
+        endings += [r"(?=\n\S)", r"\Z"]
+    found = re.compile("|".join(endings), re.MULTILINE).search(text, opening.end())
+    return found.end() if found else None
+
+
+def fences_and_comments(text: str, at: int) -> Iterator[Block]:
+    """The blocks from a position on that are not prose. A comment or <pre> counts only if it starts a line."""
+    if not any(mark in text for mark in ("```", "~~~", *BLOCK_CLOSINGS)):
+        return
+    last_closing = {tag: text.rfind(closing) for tag, closing in BLOCK_CLOSINGS.items()}
+    pattern = re.compile(BLOCK_OPENING)
+    while opening := pattern.search(text, at):
+        at = opening.end()
+        tag = opening["tag"]
+        if not tag:
+            end = fence_end(text, opening)
+            at = end or len(text)
+            yield Block("code" if end else "unclosed code", opening.start(), at)
+        elif at <= last_closing[tag]:
+            closing = BLOCK_CLOSINGS[tag]
+            at = text.find(closing, at) + len(closing)
+            yield Block("code" if tag == "<pre" else "comment", opening.start(), at)
+
+
+def blocks(text: str) -> Iterator[Block]:
+    at = body_start(text)
+    if at:
+        yield Block("front matter", 0, at)
+    for block in fences_and_comments(text, at):
+        yield Block("prose", at, block.start)
+        yield block
+        at = block.end
+    yield Block("prose", at, len(text))
+
+
+def unclosed_fence(text: str) -> int | None:
+    """Where the code block starts that runs to the end of the text, if one does."""
+    return next((block.start for block in blocks(text) if block.kind == "unclosed code"), None)
+
+
+def blanked(text: str) -> str:
+    """Spaces in place of a text, so that the positions and lines around it stay as they are."""
+    return "\n".join(" " * len(line) for line in text.split("\n"))
+
+
+def without_indented_code(text: str) -> str:
+    if not re.search(r"\n(?:    |\t)", "\n" + text):
+        return text
+    return re.sub(INDENTED_CODE, lambda found: found["before"] + blanked(found["code"]), text)
+
+
+def without_code(text: str) -> str:
+    """A stretch of prose with its indented code and code spans blanked."""
+    text = without_indented_code(text)
+    if "`" in text or "<code>" in text:
+        text = re.sub(CODE_SPAN, lambda found: blanked(found[0]), text)
+    return text
+
+
+def prose(text: str) -> Iterator[tuple[int, str]]:
+    """Each stretch of prose with its position; the code and comments inside it are blanked."""
+    for block in blocks(text):
+        if block.kind == "prose":
+            part = without_code(text[block.start : block.end])
+            if "<!--" in part:
+                part = re.sub(INLINE_COMMENT, lambda found: blanked(found[0]), part)
+            yield block.start, part
+
+
+def visible_lines(text: str, *, with_code: bool) -> list[str]:
+    """A text's lines, with front matter and blocks of comment blanked; and blocks of code, unless they are wanted."""
+    parts = []
+    for block in blocks(text):
+        part = text[block.start : block.end]
+        if block.kind == "prose" and not with_code:
+            part = without_indented_code(part)
+        elif block.kind in ("front matter", "comment") or not with_code:
+            part = blanked(part)
+        parts.append(part)
+    return "".join(parts).split("\n")
+
+
+def says_something(line: str) -> bool:
+    """Whether a line is more than a rule, a fence or the line under a table's head."""
+    return bool(line.strip(" \t-*_=`|:"))
+
+
+def indentation(line: str) -> int:
+    """In columns; -1 for a blank line."""
+    if not line.strip():
+        return -1
+    margin = line[: len(line) - len(line.lstrip())]
+    return len(margin.expandtabs(4))
+
+
+def end_of_item(lines: Sequence[str], index: int) -> int:
+    """The index past the last line that is indented under the list item at lines[index]."""
+    depth = indentation(lines[index])
+    end = index + 1
+    for at in range(index + 1, len(lines)):
+        if lines[at].strip():
+            if indentation(lines[at]) <= depth:
+                break
+            end = at + 1
+    return end
+
+
+def marked_title(written: str) -> str:
+    """The title in "## Title" or "## Title ##", given what follows the first marks."""
+    title = written.strip()
+    bare = title.rstrip("#")
+    return bare.rstrip() if bare.endswith(" ") else title
+
+
+def headings_in(text: str, padded: str, block: Block) -> Iterator[Heading]:
+    """The headings of one block, each with only its own title. `padded` is the text with a line end before it."""
+    for found in re.compile(HEADING).finditer(padded, block.start, block.end + 1):
+        body = min(found.end(), len(text))
+        if found["marks"]:
+            yield Heading(found.start(), body, len(found["marks"]), (marked_title(found["title"]),))
+            continue
+        start = line_start(text, max(found.start() - 1, 0))
+        title = text[start : found.start()].strip()
+        stands_alone = start == block.start or (start > block.start and padded[start - 1] == "\n")
+        if stands_alone and not re.match(r"$|[-*+#>|=<]|\d+[.)] ", title):
+            level = 1 if found["underline"].startswith("=") else 2
+            yield Heading(start, body, level, (title,))
+
+
+def headings(text: str) -> Iterator[Heading]:
+    padded = "\n" + text
+    enclosing: list[Heading] = []
+    for block in blocks(text):
+        if block.kind != "prose":
+            continue
+        for start, body, level, own_title in headings_in(text, padded, block):
+            while enclosing and enclosing[-1].level >= level:
+                enclosing.pop()
+            titles_above = enclosing[-1].trail if enclosing else ()
+            enclosing.append(Heading(start, body, level, titles_above + own_title))
+            yield enclosing[-1]
+
+
+def section_end(text: str, heading: Heading) -> int:
+    """Where the next heading of the same or a higher rank starts."""
+    for other in headings(text):
+        if other.start > heading.start and other.level <= heading.level:
+            return other.start
+    return len(text)
+
+
+def list_headings(text: str, listed: Sequence[Heading]) -> str:
+    return ", ".join(f'"{shortened(" > ".join(h.trail))}" (line {line_at(text, h.start)})' for h in listed)
+
+
+def find_section(text: str, wanted: str) -> Heading:
+    """The one heading with this title, written as `Title`, `## Title` or `Parent > Title`."""
+    most_listed = 20
+    marks = re.match(r"\s*(#{1,6}) ", wanted)
+    title = comparable(wanted[marks.end() :] if marks else wanted)
+    longest = 2 * len(wanted) + 200
+    tidied = cache(lambda written: comparable(written[:longest]))
+
+    def is_wanted(heading: Heading) -> bool:
+        trail = [tidied(written) for written in heading.trail]
+        return any(" > ".join(trail[first:]) == title for first in range(len(trail)))
+
+    found = list(islice(filter(is_wanted, headings(text)), most_listed))
+    if marks and len(found) > 1:
+        found = [heading for heading in found if heading.level == len(marks[1])] or found
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise AmbiguousSection(f'Several sections are called "{shortened(wanted)}": {list_headings(text, found)}.')
+    sample = list(islice(headings(text), most_listed + 1))
+    listed = list_headings(text, sample[:most_listed]) or "none"
+    if len(sample) > most_listed:
+        listed += " and more"
+    raise Refusal(f'There is no section "{shortened(wanted)}". Headings: {listed}.')
+
+
+# ==== inline ==========================================================================================================
+# What a note's prose mentions: tags, links and dates.
+
+# Such as "#work/2026", but not the "#" in "C#", in a URL or in "color: #fff".
+INLINE_TAG = r"""(?x)
+    \# (?<! [^\s，。、；：] \# ) (?<! color:[ ]\# )
+    ( [^\s!-,.:-@\[-^`{-~，。、；：！？（）【】《》“”]{1,100} )     # no punctuation but "-", "_" and "/"
+"""
+
+LINK = r"""(?x)
+      \[\[ (?P<wiki> [^\[\]\n]{1,500} ) \]\]                            # [[Note#Heading|alias]]
+    | \]\( (?P<inline> [ ]? <[^<>\n]{1,500}> [^()\n]{0,200}             # [words](<a b.md> "title")
+                     | (?: [^()\n] | \([^()\n]{0,100}\) ){1,500} ) \)   # [words](a%20(1).md)
+    | <(?i: img \s [^<>]{0,500}? (?<![\w-]) src ) \s? = \s?             # <img src="a.png">
+           (?P<html> "[^"<>]{1,500}" | '[^'<>]{1,500}' | [^\s<>]{1,500} )
+    | \[ (?!\^) (?P<reference> [^\[\]\n]{1,200} ) \]                    # [label], which a line elsewhere defines;
+      (?! [(:] | \[[^\]] )                                              # [^1] is a footnote
+"""
+LINK_DEFINITION = r"(?m)^ {0,3}\[(?!\^)(?P<label>[^\[\]\n]{1,200})\]:(?P<definition>.{1,700})"
+REMOTE = r"//|\w[\w+.-]+:(?! )"  # "https:" or "mailto:", but not "Re: plans"
+
+DATE = r"""(?x)
+    (?<!\d) (?P<year> \d{4} )
+    (?: [-/._年][ ]? (?P<month> \d\d? ) [-/._月][ ]? (?P<day> \d\d? )       # 2026-3-2, 2026年3月2日
+      | (?P<packed_month> \d\d ) (?P<packed_day> \d\d )                     # 20260302,
+        (?: (?: [0-5]\d ){2,3} )?                                           # perhaps with a time
+    )
+    (?!\d) 日?
+"""
+TIME_OF_DAY = r"""
+    (?: [T ][ ]? (?P<hour> \d\d? ) : (?P<minute> \d\d ) (?: : (?P<second> \d\d ) (?: [.,]\d+ )? )?
+        [ ]? (?P<zone> Z | [+-]\d\d (?: :?\d\d )? )?
+    )?
+"""
+
+
+class Link(NamedTuple):
+    """A link or an embed that points at a local file."""
+
+    kind: str  # the group of LINK or LINK_DEFINITION that it matched
+    target: str  # as it is written
+    fragment: str  # such as "#Heading"
+    start: int  # of the target, which for a reference link lies in its definition
+    end: int
+    position: int  # where the link is used
+
+
+class Period(NamedTuple):
+    """The first and last local instant of a written day or time."""
+
+    first: datetime
+    last: datetime
+
+
+def bare_tag(tag: str) -> str:
+    return comparable(tag).strip("#/")
+
+
+def note_tags(text: str, fields: Mapping[str, list[str]]) -> tuple[str, ...]:
+    """The tags in a note's front matter, whose fields are given, and in its prose."""
+    written = ",".join(fields.get("tags", []) + fields.get("tag", []))
+    on_one_line = re.search(r"(?im)^tags?[:：] *[^\[\s]", text[: body_start(text)])
+    separator = r"[,，、;\s]" if on_one_line else "[,，、;]| #"  # in a list, a tag may have spaces
+    tags = set(re.split(separator, written))
+    for _, part in prose(text):
+        tags.update(tag for tag in re.findall(INLINE_TAG, part) if not tag.isdigit())
+    return tuple(sorted(set(map(bare_tag, tags)) - {""}))
+
+
+def read_link(found: re.Match[str], offset: int) -> Link | None:
+    """The link that a pattern found in a stretch at `offset`; None if it leads to the web or stays in the note."""
+    kind = str(found.lastgroup)
+    written = found[kind]
+    if kind == "wiki":
+        address = re.split(r"\\?\|", written)[0]  # in a table the bar is escaped
+    elif kind == "html":
+        address = unquoted(written)
+    elif written.strip().startswith("<"):
+        address = written.strip()[1:].partition(">")[0]
+    else:
+        address = re.split(r" [\"']| =\d", written.strip())[0]  # without its title or size
+    target, mark, fragment = address.strip().partition("#")
+    if kind == "wiki":
+        target = target.rstrip()
+    if not target or re.match(REMOTE, target):
+        return None
+    start = offset + found.start(kind) + written.find(target)
+    return Link(kind, target, mark + fragment, start, start + len(target), offset + found.start())
+
+
+def link_definitions(stretches: Iterable[tuple[int, str]]) -> Iterator[tuple[str, Link | None]]:
+    """Each line such as "[label]: plan.md", as its label and where it leads."""
+    for offset, part in stretches:
+        if "]:" in part:
+            for found in re.finditer(LINK_DEFINITION, part):
+                yield comparable(found["label"]), read_link(found, offset)
+
+
+def links_in(stretches: Sequence[tuple[int, str]]) -> Iterator[Link]:
+    defined = dict(link_definitions(stretches))
+    for offset, part in stretches:
+        for found in re.finditer(LINK, part):
+            if not found["reference"]:
+                link = read_link(found, offset)
+            elif link := defined.get(comparable(found["reference"])):
+                link = link._replace(kind="reference", position=offset + found.start())
+            if link:
+                yield link
+
+
+def links(text: str) -> Iterator[Link]:
+    """The links that a reader of the note sees, in order."""
+    if "]" not in text and "<" not in text:
+        return iter(())
+    return links_in(list(prose(text)))
+
+
+def local_instant(found: re.Match[str]) -> datetime:
+    from datetime import datetime, timedelta, timezone
+
+    year = int(found["year"])
+    month = int(found["month"] or found["packed_month"])
+    day = int(found["day"] or found["packed_day"])
+    hour, minute, second = (int(found[name] or 0) for name in ("hour", "minute", "second"))
+    instant = datetime(year, month, day, hour, minute, second)
+    zone = found["zone"]
+    if not zone:
+        return instant
+    digits = zone[1:].replace(":", "").ljust(4, "0")
+    offset = timedelta(hours=int(digits[:2]), minutes=int(digits[2:]))
+    if zone.startswith("-"):
+        offset = -offset
+    return instant.replace(tzinfo=timezone(offset)).astimezone().replace(tzinfo=None)
+
+
+def parse_period(text: str) -> Period:
+    from datetime import timedelta
+
+    found = re.fullmatch(DATE + TIME_OF_DAY, nfkc(text).strip().upper())
+    if not found:
+        raise Refusal(
+            f'"{shortened(text)}" is not a whole date that reads only one way. Put the year first: 2026-03-02.'
+        )
+    if found["second"]:
+        seconds = 1
+    elif found["minute"]:
+        seconds = 60
+    else:
+        seconds = DAY
+    try:
+        first = local_instant(found)
+        return Period(first, first + timedelta(seconds=seconds, microseconds=-1))
+    except (ValueError, OverflowError, OSError):
+        raise Refusal(f'"{shortened(text)}" is not in the calendar. Give a real date, as in 2026-03-02.') from None
+
+
+def written_day(*texts: str) -> str:
+    """The first real date in these texts as YYYY-MM-DD, or ""."""
+    for text in texts:
+        for found in islice(re.finditer(DATE, text), 5):
+            if not "1900" <= found["year"] <= "2200":
+                continue
+            for form in (text, found[0]):  # the whole text may carry a time zone
+                with suppress(Refusal):
+                    return parse_period(form).first.date().isoformat()
     return ""
 
 
-def shown(name: str) -> str:
-    """A file's name in a form that is safe on one line, and that finds the file again."""
-    return name if name.isprintable() and "\\" not in name else re.sub(UNPRINTABLE, "\ufffd", name)
+# ==== disk ============================================================================================================
+# Reading, atomic replacement, and the locks that servers share.
 
-
-def loose(name: str) -> str:
-    """What the spellings of a name that look the same have in common."""
-    return unicodedata.normalize("NFC", shown(name)).replace("\xa0", " ").replace("\u202f", " ")
-
-
-def base_name(name: str) -> str:
-    return loose(name.rpartition("/")[2]).casefold()
+TEMPORARY_NAME = r"\.memnook-[0-9a-f]{12}\.tmp"
+ABANDONED_SECONDS = 600  # after which a temporary file is taken for the remains of a crash
+LOCK_SECONDS = 10.0  # that a writer waits for another
+RETRY_PAUSES = (0.01, 0.03, 0.1, 0.2, 0.4, 0.8)  # seconds
+SHARING_ERRORS = (5, 32, 33)  # on Windows: access denied, sharing violation, lock violation
+CSIDL_PROFILE = 0x28
+FILETIME_OF_1970 = 116_444_736 * 10**9  # Windows counts steps of 100 ns from 1601
 
 
 def spelling_on_disk(folder: str, name: str) -> str:
     """The name as the folder has it, if it has one that looks the same."""
     exists = os.path.lexists(folder + os.sep + name)
-    if not exists or sys.platform != "linux":  # elsewhere, a name exists in any letter case
-        with suppress(OSError):
-            names, key = os.listdir(folder), loose(name)
-            if name not in names:
-                alike = (n for n in names if loose(n) == key or (exists and base_name(n) == key.casefold()))
-                return min(alike, default=name)
-    return name
+    if exists and sys.platform == "linux":  # elsewhere, a name exists in any letter case
+        return name
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return name
+    if name in names:
+        return name
+    key = folded_name if exists else normal_name
+    wanted = key(name)
+    return min((other for other in names if key(other) == wanted), default=name)
+
+
+def is_held(error: OSError) -> bool:
+    """On Windows a virus scanner or sync client holds files for a moment."""
+    if sys.platform == "win32" and isinstance(error, PermissionError):  # open() sets no winerror
+        return True
+    return getattr(error, "winerror", None) in SHARING_ERRORS
 
 
 def patiently(action: Callable[[], T]) -> T:
-    """On Windows a virus scanner or sync client holds files for a moment."""
-    for pause in (0.01, 0.03, 0.1, 0.2, 0.4, 0.8):
+    """Try again for a while if another program holds the file."""
+    for pause in RETRY_PAUSES:
         try:
             return action()
         except OSError as error:
-            opening = sys.platform == "win32" and isinstance(error, PermissionError)  # open() sets no winerror
-            if getattr(error, "winerror", None) not in SHARING_ERRORS and not opening:
+            if not is_held(error):
                 raise
         time.sleep(pause)
     return action()
@@ -661,7 +1180,7 @@ def read_bytes(path: str, most: int = MAX_TEXT_BYTES) -> bytes | None:
     try:
         status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
-            raise Refusal(f"{name} is a folder. Name a file in it; list_directory shows them.")
+            raise IsFolder(f"{name} is a folder. Name a file in it; list_directory shows them.")
         if not stat.S_ISREG(status.st_mode):
             raise Refusal(f"{name} is a pipe, socket or device. Only regular files are opened.")
         if status.st_size > most:
@@ -674,7 +1193,25 @@ def read_bytes(path: str, most: int = MAX_TEXT_BYTES) -> bytes | None:
         return None
 
 
+def names_in(folder: str) -> list[str]:
+    """What a folder holds; nothing if there is no such folder. No other failure counts as empty."""
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def is_present(path: str) -> bool:
+    """Unlike os.path.exists, this takes no other failure for absence."""
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
 def try_lock(descriptor: int) -> bool:
+    """Take a lock without waiting. The system drops it when the descriptor is closed, or its process dies."""
     if sys.platform == "win32":
         import msvcrt
 
@@ -696,40 +1233,48 @@ def profile_folder() -> str:
         import ctypes
 
         answer = ctypes.create_unicode_buffer(260)
-        ctypes.windll.shell32.SHGetFolderPathW(None, 0x28, None, 0, answer)  # CSIDL_PROFILE
+        ctypes.windll.shell32.SHGetFolderPathW(None, CSIDL_PROFILE, None, 0, answer)
         folder = answer.value
     else:
         import pwd
 
         folder = pwd.getpwuid(os.getuid()).pw_dir
-    return folder or home()
+    return folder or in_home()
 
 
 def open_lock(folder: str) -> int:
-    """The folder itself, or where that can't be locked, a file that every server names alike."""
+    """The folder itself, or where that can't be locked, a file that every server and every release names alike."""
     if sys.platform != "win32":
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             try_lock(descriptor)
-            return descriptor
         except OSError:
             os.close(descriptor)
-    status, locks = os.stat(folder), os.path.join(profile_folder(), ".memnook-locks")
+        else:
+            return descriptor
+    status = os.stat(folder)
+    volume = status.st_dev & (2**32 - 1)  # on Windows, Python 3.12 widened both numbers
+    inode = status.st_ino & (2**64 - 1)
+    locks = os.path.join(profile_folder(), ".memnook-locks")
     os.makedirs(locks, exist_ok=True)
-    volume = status.st_dev & 0xFFFFFFFF  # on Windows, Python 3.12 widened it
-    return os.open(os.path.join(locks, f"{volume:x}-{status.st_ino & (2**64 - 1):x}"), os.O_RDWR | os.O_CREAT, 0o600)
+    return os.open(os.path.join(locks, f"{volume:x}-{inode:x}"), os.O_RDWR | os.O_CREAT, 0o600)
 
 
 @contextmanager
-def locked(folder: str) -> Iterator[None]:
-    """Keep other servers from writing in a folder. The system drops the lock when its process dies."""
+def locked(folder: str, job: Job, *, wait: bool = True) -> Iterator[None]:
+    """Keep other servers from writing in a folder, which is made if it is missing."""
     make_folders(folder)
-    descriptor, deadline = open_lock(folder), time.monotonic() + LOCK_SECONDS
+    descriptor = open_lock(folder)
+    deadline = time.monotonic() + LOCK_SECONDS
     try:
         while not try_lock(descriptor):
+            job.check()
+            if not wait:
+                raise Refusal("Another program holds the lock. Nothing changed; try again.")
             if time.monotonic() > deadline:
-                raise Refusal(f"Another program has held the lock for {LOCK_SECONDS} s. Nothing changed; try again.")
-            time.sleep(0.001 + os.urandom(1)[0] / 50_000)
+                raise Refusal(f"Another program has held the lock for {LOCK_SECONDS:g} s. Nothing changed; try again.")
+            jitter = os.urandom(1)[0] / 50_000  # up to 5 ms, so that waiting servers don't keep step
+            time.sleep(0.001 + jitter)
         yield
     finally:
         with suppress(OSError):
@@ -737,6 +1282,7 @@ def locked(folder: str) -> Iterator[None]:
 
 
 def flush_folder(folder: str) -> None:
+    """Make a folder's list of names last through a power cut."""
     with suppress(OSError):  # Windows and some network file systems can't
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -745,18 +1291,10 @@ def flush_folder(folder: str) -> None:
             os.close(descriptor)
 
 
-def is_present(path: str) -> bool:
-    """Unlike os.path.exists, this takes no other failure for absence."""
-    with suppress(FileNotFoundError, NotADirectoryError):
-        return bool(os.stat(path))
-    return False
-
-
-def check_is_folder(path: str) -> None:
+def check_not_a_file(path: str) -> None:
     if os.path.exists(path) and not os.path.isdir(path):
-        raise Refusal(
-            f"{shown(os.path.basename(path))} is a file, so nothing can be saved inside it. Move or avoid it."
-        )
+        name = printable_name(os.path.basename(path))
+        raise Refusal(f"{name} is a file, so nothing can be saved inside it. Move or avoid it.")
 
 
 def missing_folders(folder: str) -> list[str]:
@@ -765,7 +1303,7 @@ def missing_folders(folder: str) -> list[str]:
     while not is_present(folder) and folder != os.path.dirname(folder):
         missing.append(folder)
         folder = os.path.dirname(folder)
-    check_is_folder(folder)
+    check_not_a_file(folder)
     return missing
 
 
@@ -775,92 +1313,161 @@ def make_folders(folder: str) -> None:
         flush_folder(os.path.dirname(path))
 
 
+def copy_metadata(source: str, status: os.stat_result, descriptor: int) -> None:
+    """As far as the system allows: the creation time, the extended attributes and the owner."""
+    if sys.platform == "win32":
+        import ctypes
+        import msvcrt
+
+        born = getattr(status, "st_birthtime_ns", None) or status.st_ctime_ns
+        filetime = ctypes.c_uint64(FILETIME_OF_1970 + born // 100)
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
+        ctypes.windll.kernel32.SetFileTime(handle, ctypes.byref(filetime), None, None)
+    else:
+        if sys.platform == "darwin":  # setting an earlier modification time moves the creation time with it
+            os.utime(descriptor, (status.st_birthtime, status.st_birthtime))
+            os.utime(descriptor)
+        elif sys.platform == "linux":
+            with suppress(OSError):
+                for name in os.listxattr(source):
+                    os.setxattr(descriptor, name, os.getxattr(source, name))
+        os.chown(descriptor, status.st_uid, status.st_gid)
+
+
 def copy_attributes(source: str, target: str, descriptor: int) -> None:
-    """Permissions, and as far as the system allows the owner, extended attributes and creation time."""
+    """Make the open file `target` like `source`. Only a failure to give it the same permissions is an error."""
     status = os.stat(source)
     with suppress(OSError):
-        if sys.platform == "win32":
-            import ctypes
-            import msvcrt
-
-            born = getattr(status, "st_birthtime_ns", None) or status.st_ctime_ns
-            ticks = ctypes.c_uint64(born // 100 + 116_444_736 * 10**9)  # a FILETIME counts 100 ns from 1601
-            handle = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
-            ctypes.windll.kernel32.SetFileTime(handle, ctypes.byref(ticks), None, None)
-        else:
-            if sys.platform == "darwin":  # setting an earlier modification time moves the creation time with it
-                os.utime(descriptor, (status.st_birthtime, status.st_birthtime))
-                os.utime(descriptor)
-            elif sys.platform == "linux":
-                with suppress(OSError):
-                    for name in os.listxattr(source):
-                        os.setxattr(descriptor, name, os.getxattr(source, name))
-            os.chown(descriptor, status.st_uid, status.st_gid)
+        copy_metadata(source, status, descriptor)
     if os.stat(target).st_mode != status.st_mode:
         os.chmod(target, stat.S_IMODE(status.st_mode))
 
 
-def sweep(folder: str) -> None:
-    """Clear temporary files that a crash left behind."""
+def remove_older(folder: str, name_pattern: str, seconds: float) -> None:
+    """Clear away our own leftovers, as far as that is possible."""
     with suppress(OSError):
-        for name in [name for name in os.listdir(folder) if name[0] == "." and re.fullmatch(TEMPORARY, name)]:
-            if os.lstat(path := os.path.join(folder, name)).st_mtime < time.time() - ABANDONED_SECONDS:
+        for name in filter(re.compile(name_pattern).fullmatch, os.listdir(folder)):
+            path = os.path.join(folder, name)
+            if os.lstat(path).st_mtime < time.time() - seconds:
                 os.unlink(path)
 
 
-def publish(temporary: str, path: str, old: bytes | None) -> bytes | None:
-    """Put the temporary file in place, if `path` still holds `old`."""
-    overtaken = Overtaken(f"Another program keeps changing {os.path.basename(path)}. Nothing was changed; try again.")
-
-    def swap() -> bytes | None:
-        if read_bytes(path, MAX_IMAGE_BYTES) != old:
-            raise overtaken
-        if old is None or sys.platform == "win32":  # Windows can't replace an open file, and renames exclusively
-            (os.rename if old is None else os.replace)(temporary, path)
-            return None
-        with open(path, "rb") as former:
-            os.replace(temporary, path)
-            with suppress(OSError):
-                return late if (late := former.read()) != old else None
-        return None
-
+def swap_in(temporary: str, path: str, old: bytes | None) -> bytes | None:
+    """Put the temporary file in place, if `path` still holds `old`. Returns what `write_file` does."""
+    if read_bytes(path, MAX_IMAGE_BYTES) != old:
+        raise Overtaken(f"Another program keeps changing {os.path.basename(path)}. Nothing was changed; try again.")
     if old is None:
-        with suppress(OSError):  # where there are no hard links, or the name is taken, `swap` decides
+        os.rename(temporary, path)  # on Windows this never replaces a file
+        return None
+    if sys.platform == "win32":  # it can't replace a file that is open
+        os.replace(temporary, path)
+        return None
+    latest = old
+    with open(path, "rb") as former:
+        os.replace(temporary, path)
+        with suppress(OSError):
+            latest = former.read()
+    return None if latest == old else latest
+
+
+def publish(temporary: str, path: str, old: bytes | None) -> bytes | None:
+    if old is None:
+        with suppress(OSError):  # where there are no hard links, or the name is taken, `swap_in` decides
             os.link(temporary, path)
             return None
-    return patiently(swap)
+    return patiently(partial(swap_in, temporary, path, old))
 
 
 def check_writable(path: str) -> None:
-    if not (os.stat(path).st_mode & 0o222 and os.access(path, os.W_OK)):
+    anyone_may_write = os.stat(path).st_mode & 0o222  # os.access alone says yes to an administrator
+    if not (anyone_may_write and os.access(path, os.W_OK)):
         raise Refusal(f"{os.path.basename(path)} is read-only. Nothing was changed. Make it writable, or use another.")
 
 
 def write_file(path: str, data: bytes, old: bytes | None = None, like: str = "", workshop: str = "") -> bytes | None:
-    """Replace `old` (None: no file) with `data`, wholly or not at all, with the permissions of the file `like`.
+    """Replace `old` (None: no file) with `data`, wholly or not at all. A new file gets the permissions of `like`.
 
-    The temporary file lies beside the target, or in `workshop` if that folder will never be written to and swept again.
+    The temporary file lies beside the target, or in `workshop` if the target's folder will never be written to again,
+    since only a later write clears up after a crash.
     Returns what an editor wrote to the old file in the instant between the last check and the swap, if anything.
     """
-    folder, like = os.path.dirname(path), like if old is None else path
+    folder = os.path.dirname(path)
+    workshop = workshop or folder
     if old is not None:
         check_writable(path)
+        like = path
     make_folders(folder)
-    sweep(workshop or folder)
-    temporary = os.path.join(workshop or folder, f".memnook-{os.urandom(6).hex()}.tmp")
+    remove_older(workshop, TEMPORARY_NAME, ABANDONED_SECONDS)
+    temporary = os.path.join(workshop, f".memnook-{os.urandom(6).hex()}.tmp")
+    mode = 0o600 if like else 0o666  # closed to others until it has its proper permissions
     try:
-        with open(temporary, "xb", opener=partial(os.open, mode=0o600 if like else 0o666)) as file:
+        with open(temporary, "xb", opener=partial(os.open, mode=mode)) as file:
             file.write(data)
             file.flush()
             if like:
                 copy_attributes(like, temporary, file.fileno())
             os.fsync(file.fileno())
-        late = publish(temporary, path, old)
+        late_edit = publish(temporary, path, old)
     finally:
         with suppress(OSError):
             os.unlink(temporary)
     flush_folder(folder)
-    return late
+    return late_edit
+
+
+# ==== kinds ===========================================================================================================
+# One table says, for each kind of file, how to get its words and whether it may be edited.
+
+
+class Kind(NamedTuple):
+    """A kind of file, told by the ending of its name."""
+
+    title: str  # as in "a.pdf is a binary file"
+    types: str  # the endings, with spaces between them
+    text: Callable[[str, bytes], Document] | None = None  # from its name and bytes; None: it is found by name alone
+    is_note: bool = False  # its text is Markdown, with headings, tags and links
+    is_picture: bool = False
+    editable: bool = False
+    unread: str = ""  # why a search says that it skipped the content; "" if nobody expects words there
+
+
+MARKDOWN = Kind("a note", "md markdown mdx mdown", Document, is_note=True, editable=True)
+PLAIN_TEXT = Kind("a text file", "txt", Document, is_note=True, editable=True)
+CODE_OR_DATA = Kind("a text file", "", Document, editable=True)  # any other ending; its bytes may still prove binary
+BITMAP = Kind("a picture", "png jpg jpeg jfif gif webp bmp tif tiff heic heif avif", is_picture=True)
+BINARY = "binary"
+KINDS = (
+    MARKDOWN,
+    PLAIN_TEXT,
+    BITMAP,
+    Kind("a drawing", "svg", is_picture=True, editable=True),
+    Kind("a media file", "aac avi flac ico m4a mkv mov mp3 mp4 ogg otf ttf wav webm woff woff2"),
+    Kind("a document", "doc docx epub pdf ppt pptx psd xls xlsx", unread=BINARY),
+    Kind("a binary file", "7z db dll dmg exe gz pyc rar so sqlite tar zip", unread=BINARY),
+)
+KIND_BY_TYPE = {"": PLAIN_TEXT, **{ending: kind for kind in KINDS for ending in kind.types.split()}}
+
+
+def file_type(name: str) -> str:
+    """The ending of a name, in lower case and without its dot."""
+    _, dot, ending = last_part(name).rpartition(".")
+    return ending.lower() if dot else ""
+
+
+def kind_of(name: str) -> Kind:
+    return KIND_BY_TYPE.get(file_type(name), CODE_OR_DATA)
+
+
+def picture_links(text: str, start: int, end: int) -> list[Link]:
+    """The first link to each picture that text[start:end] refers to."""
+    found: dict[str, Link] = {}
+    for link in links(text):
+        if link.position >= end:
+            break
+        names = (link.target + link.fragment, link.target.partition("?")[0])
+        if link.position >= start and any(kind_of(name).is_picture for name in names):
+            found.setdefault(names[0], link)
+    return list(found.values())
 
 
 # ==== library =========================================================================================================
@@ -893,7 +1500,7 @@ class Place(NamedTuple):
     path: str  # absolute, with links resolved
 
     def __str__(self) -> str:
-        return shown(self.name)
+        return printable_name(self.name)
 
 
 class Edit(NamedTuple):
@@ -912,6 +1519,10 @@ class Saved(NamedTuple):
     remarks: Sequence[str] = ()
 
 
+def base_name(name: str) -> str:
+    return folded_name(last_part(name))
+
+
 def within(path: str, folder: str) -> str | None:
     """The part of `path` below `folder`, with "/"; None if it lies elsewhere."""
     top = folder.rstrip(os.sep) + os.sep
@@ -924,7 +1535,9 @@ def resolved(path: str) -> str:
     """The path with no link left in it. At a loop of links, realpath gives up and leaves the rest as it is."""
     real = os.path.realpath(path)
     if real != path and os.path.realpath(real) != real:
-        raise Refusal(f"{shown(os.path.basename(path))} is reached through a loop of links. Mend or remove them.")
+        raise Refusal(
+            f"{printable_name(os.path.basename(path))} is reached through a loop of links. Mend or remove them."
+        )
     return real
 
 
@@ -969,21 +1582,17 @@ def stamp_of(status: os.stat_result) -> Stamp:
 def check_downloaded(folder: str, name: str) -> None:
     """Older versions of macOS put a hidden stub in an evicted file's place, which must not pass for no file."""
     if os.path.lexists(f"{folder}{os.sep}.{name}.icloud"):
-        raise Refusal(f"{shown(name)} is in iCloud but not on this computer. Download it in Finder first.")
+        raise Refusal(f"{printable_name(name)} is in iCloud but not on this computer. Download it in Finder first.")
 
 
 def check_portable(part: str) -> None:
     if re.search(NOT_ON_WINDOWS, part):
         better = re.sub(NOT_ON_WINDOWS, lambda bad: bad[0] + "_" if len(bad[0]) > 1 else "-", part.rstrip(". "))
-        raise Refusal(f'Windows cannot hold the name "{shown(part)}", and this folder may sync there. Try "{better}".')
+        raise Refusal(
+            f'Windows cannot hold the name "{printable_name(part)}", and this folder may sync there. Try "{better}".'
+        )
     if len(os.fsencode(part)) > 255:
-        raise Refusal(f'The name "{brief(part, 40)}" is over 255 bytes. Choose a shorter one.')
-
-
-def filled_end(text: str, start: int, end: int) -> int:
-    """Where the last line of text[start:end] that is not blank ends, its line end included."""
-    filled = len(text[start:end].rstrip())
-    return text.find("\n", start + filled, end) + 1 or end if filled else start
+        raise Refusal(f'The name "{shortened(part, 40)}" is over 255 bytes. Choose a shorter one.')
 
 
 def replaced(document: Document, edit: Edit, start: int, end: int) -> Document:
@@ -1006,7 +1615,8 @@ def replaced(document: Document, edit: Edit, start: int, end: int) -> Document:
 def check_fences(document: Document, section_stop: int) -> None:
     """A fence that is never closed makes the last section swallow the ones that a person sees after it."""
     text = document.text
-    if section_stop == len(text) and "\n#" in text[(fence := max(end for _, end in prose_spans(text))) :]:
+    fence = unclosed_fence(text)
+    if section_stop == len(text) and fence is not None and "\n#" in text[fence:]:
         line = line_at(text, fence)
         raise Refusal(f'The code block at {document.name}:{line} is never closed. Close it first, with mode "replace".')
 
@@ -1060,7 +1670,9 @@ class Library:
         if "\0" in typed or len(typed) > MAX_PATH_CHARS:
             raise Refusal(f"A path has at most {MAX_PATH_CHARS:,} characters, and no NUL. Give a plain relative path.")
         root, text = self.root, typed.replace("\\", "/")
-        outside = Refusal(f"{shown(text)} is outside the notes folder, {root}. Give a path relative to that folder.")
+        outside = Refusal(
+            f"{printable_name(text)} is outside the notes folder, {root}. Give a path relative to that folder."
+        )
         if re.match(r"/|[A-Za-z]:/|~/", text):
             full = os.path.normpath(os.path.expanduser(text))
             below = [rest for top in (root, self.given_root) if (rest := within(full, top)) is not None]
@@ -1073,7 +1685,9 @@ class Library:
         if real is None:
             raise outside
         if any(part.startswith(".") for part in [*parts, *real.split("/")]):
-            raise Refusal(f"{shown(text)} is hidden: names that start with a dot are never used. Choose another path.")
+            raise Refusal(
+                f"{printable_name(text)} is hidden: names that start with a dot are never used. Choose another path."
+            )
         return Place("/".join(parts), path)
 
     @staticmethod
@@ -1100,10 +1714,10 @@ class Library:
 
         names: dict[str, list[str]] = defaultdict(list)
         for name in islice(self.names(), 20_000):
-            names[base_name(name).removesuffix(".md")].append(shown(name))
+            names[base_name(name).removesuffix(".md")].append(printable_name(name))
         keys = get_close_matches(base_name(place.name).removesuffix(".md"), names)
         near = [name for key in keys for name in sorted(names[key])]
-        advice = f"Nearest: {some(near)}." if near else "Find it with search_files or list_directory."
+        advice = f"Nearest: {first_few(near)}." if near else "Find it with search_files or list_directory."
         if place.name and self.versions(place):
             advice += ' It has earlier versions: read_file with version "list" shows them.'
         return Refusal(f"{str(place) or 'The notes folder'} does not exist. {advice}")
@@ -1133,7 +1747,7 @@ class Library:
             except FileNotFoundError:
                 pass
             except OSError as error:
-                failed[prefix or "./"] = explain(error)
+                failed[prefix or "./"] = cause_of(error)
             finally:
                 if descriptor is not None:
                     os.close(descriptor)
@@ -1154,7 +1768,7 @@ class Library:
                     if status.st_nlink > 1:
                         watch(f"{root}/{prefix}{entry.name}")
                 except OSError as error:
-                    skipped[prefix + entry.name] = explain(error)
+                    skipped[prefix + entry.name] = cause_of(error)
             for entry in others:
                 name = prefix + entry.name
                 try:
@@ -1165,7 +1779,7 @@ class Library:
                         skipped[name] = "not a regular file"
                 except (Refusal, OSError) as error:
                     skipped[name] = (
-                        explain(error) if isinstance(error, OSError) else "a link to a hidden or outside path"
+                        cause_of(error) if isinstance(error, OSError) else "a link to a hidden or outside path"
                     )
         present = UNSEARCHED if os.path.lexists(os.path.join(root, "memory")) else ()
         for path in (*(os.path.join(root, name) for name in present), *avoided):
@@ -1183,8 +1797,10 @@ class Library:
         forms = dict.fromkeys([target, unquote(bare), unquote(re.sub(r"\\([ ()_])|(&)amp;", r"\1\2", bare))])
 
         def by_ending(form: str) -> list[str]:
-            ending = "/" + loose(form.replace("\\", "/")).casefold().removeprefix("./")
-            fitting = [n for n in by_name().get(base_name(ending), []) if f"/{loose(n).casefold()}".endswith(ending)]
+            ending = "/" + normal_name(form.replace("\\", "/")).casefold().removeprefix("./")
+            fitting = [
+                n for n in by_name().get(base_name(ending), []) if f"/{normal_name(n).casefold()}".endswith(ending)
+            ]
             return sorted(fitting, key=lambda name: (not name.startswith(folder + "/"), name.count("/"), name))
 
         direct = (name for form in forms for name in (f"./{folder}/{form}", f"./{form}", form))
@@ -1225,7 +1841,7 @@ class Library:
             raise Refusal("The path names a folder. Add a file name, such as notes/plan.md.")
         folder = self.root
         for part in place.name.split("/"):
-            check_is_folder(folder)
+            check_not_a_file(folder)
             check_downloaded(folder, part)
             if sys.platform == "win32" or not os.path.lexists(folder + os.sep + part):
                 check_portable(part)
@@ -1271,7 +1887,9 @@ class Library:
         """The bytes that an edit asks for, or the reason why not."""
         if edit.expected_rev and (old is None or digest(old) != edit.expected_rev.lower().removeprefix("rev").strip()):
             now = "no longer exists" if old is None else f"is now at rev {digest(old)}"
-            raise Refusal(f"{place} has changed since rev {brief(edit.expected_rev)}: it {now}. Read it again first.")
+            raise Refusal(
+                f"{place} has changed since rev {shortened(edit.expected_rev)}: it {now}. Read it again first."
+            )
         if edit.mode == "restore":
             return self.read_version(place, edit.version)
         if old is None and (edit.mode == "replace" or edit.section):
@@ -1284,24 +1902,24 @@ class Library:
             data = unix_lines(edit.content).encode()
             if (guess := guess_encoding(data)) not in ("utf-8", "gb18030"):
                 raise Refusal("`content` has so many control characters that it would not read back. Leave them out.")
-            return data if guess == "utf-8" else BOMS[0][0] + data
+            return data if guess == "utf-8" else UTF8_BOM + data
         return edited(Document(str(place), old or b""), edit).data
 
     def save(self, place: Place, edit: Edit) -> Saved:
         change = partial(self.changed, place, edit)
         if not os.path.isdir(os.path.dirname(place.path)):
             change(None)  # an edit that will be refused makes no folder
-        with locked(os.path.dirname(place.path)):
+        with locked(os.path.dirname(place.path), Job()):
             return self.update(place, change, None if edit.mode == "append" else partial(self.keep_version, place))
 
     def add_file(self, note: Place, extension: str, data: bytes) -> Place:
         """Store an attachment as assets/<note name>-<timestamp> beside a note."""
         folder, _, name = note.name.rpartition("/")
-        title = re.sub(r"[<>:\"|?*\ufffd]", "-", shown(os.path.splitext(name)[0]))[:50]
+        title = re.sub(r"[<>:\"|?*\ufffd]", "-", printable_name(os.path.splitext(name)[0]))[:50]
         base, number = f"./{folder}/assets/{title}-{local_time(form='%Y%m%d-%H%M%S')}", 1
         while True:
             place = self.writable(f"{base}{f'-{number}' if number > 1 else ''}.{extension}")
-            with locked(os.path.dirname(place.path)), suppress(Overtaken):
+            with locked(os.path.dirname(place.path), Job()), suppress(Overtaken):
                 self.written.add(within(place.path, self.root) or place.name)
                 write_file(place.path, data)
                 return place
@@ -1309,7 +1927,7 @@ class Library:
 
     def history_folder(self, place: Place) -> str:
         root = self.root
-        folder = os.path.join(root, *HISTORY.split("/"), *loose(within(place.path, root) or "").split("/"))
+        folder = os.path.join(root, *HISTORY.split("/"), *normal_name(within(place.path, root) or "").split("/"))
         if within(resolved(folder), root) is None:
             raise Refusal(f"{HISTORY} leads out of the notes folder, so no version can be kept. Remove that link.")
         return folder
@@ -1335,7 +1953,7 @@ class Library:
             present = read_bytes(place.path)
             version = next((key for key, path in versions.items() if read_bytes(path) != present), max(versions))
         if version not in versions or (data := read_bytes(versions[version])) is None:
-            raise Refusal(f'{place} has no version "{brief(version)}". The newest are {some(list(versions))}.')
+            raise Refusal(f'{place} has no version "{shortened(version)}". The newest are {first_few(list(versions))}.')
         return data
 
     def next_version(self, place: Place) -> str:
@@ -1353,7 +1971,9 @@ class Library:
             if read_bytes(path) == data:
                 return newest
         version, folder = f"{self.next_version(place)}-{os.urandom(2).hex()}", self.history_folder(place)
-        write_file(os.path.join(folder, version + os.path.splitext(loose(place.name))[1][:12]), data, like=place.path)
+        write_file(
+            os.path.join(folder, version + os.path.splitext(normal_name(place.name))[1][:12]), data, like=place.path
+        )
         recent = time.strftime("%Y%m%d-%H%M%S", time.gmtime(time.time() - KEPT_DAYS * DAY))
         for old, path in list(versions.items())[KEPT_VERSIONS - 1 :]:
             if old < recent and os.path.dirname(path) == folder:
@@ -1409,23 +2029,8 @@ def require(condition: object) -> None:
         raise ValueError("damaged image")
 
 
-def big(data: bytes) -> int:
-    return int.from_bytes(data, "big")
-
-
-def little(data: bytes | bytearray) -> int:
-    return int.from_bytes(data, "little")
-
-
-def native(kind: str, little_endian: bytes) -> array[int]:
-    numbers = array(kind, little_endian)
-    if sys.byteorder == "big":
-        numbers.byteswap()
-    return numbers
-
-
 def lanes(samples: bytes | bytearray) -> int:
-    return little(samples.decode("latin-1").encode("utf-16-le"))
+    return little_endian(samples.decode("latin-1").encode("utf-16-le"))
 
 
 def chunks(data: bytes, size: int) -> list[bytes]:
@@ -1495,11 +2100,6 @@ def unpack_bits(row: bytes, depth: int, width: int) -> bytes:
     return interleave([row.translate(bit_field(shift, depth)) for shift in range(8 - depth, -1, -depth)])[:width]
 
 
-@cache
-def bit_field(shift: int, depth: int) -> bytes:
-    return bytes(byte >> shift & (1 << depth) - 1 for byte in range(256))
-
-
 def is_odd_chunk(name: bytes, body: bytes) -> bool:
     """Metadata that other readers stumble over. A file that has some is drawn again without it."""
     if name in (b"zTXt", b"iCCP") or (name == b"iTXt" and body.partition(b"\0")[2][:1] == b"\1"):
@@ -1517,16 +2117,16 @@ class Png:
         self.parts: dict[bytes, bytearray] = defaultdict(bytearray)
         at, order, self.odd = 8, [b""], False
         while order[-1] != b"IEND":
-            end = at + 8 + big(data[at : at + 4])
+            end = at + 8 + big_endian(data[at : at + 4])
             name = data[at + 4 : at + 8]
             require(end + 4 <= len(data) and name.isalpha())
-            require(zlib.crc32(data[at + 4 : end]) == big(data[end : end + 4]))
+            require(zlib.crc32(data[at + 4 : end]) == big_endian(data[end : end + 4]))
             self.parts[name] += data[at + 8 : end]
             self.odd |= is_odd_chunk(name, data[at + 8 : end])
             order += [name] * (name != order[-1])
             at = end + 4
         header = bytes(self.parts[b"IHDR"])
-        self.width, self.height = big(header[:4]), big(header[4:8])
+        self.width, self.height = big_endian(header[:4]), big_endian(header[4:8])
         self.depth, self.colour, compression, filtering, self.interlaced = header[8:]
         self.channels, depths = PNG_KINDS[self.colour]
         require(order[1] == b"IHDR" and order.count(b"IDAT") == 1 and self.depth in depths and self.interlaced < 2)
@@ -1578,7 +2178,7 @@ class Png:
         if key:
             opaque = 0
             for plane, value in zip(planes, key if self.depth == 16 else key[1::2]):
-                opaque |= little(plane.translate(bytes(255 * (byte != value) for byte in range(256))))
+                opaque |= little_endian(plane.translate(bytes(255 * (byte != value) for byte in range(256))))
             planes = [*planes[:: 2 if self.depth == 16 else 1], opaque.to_bytes(len(planes[0]), "little")]
         if self.depth < 8:
             planes[0] = planes[0].translate(bytes(min(255, n * 255 // (2**self.depth - 1)) for n in range(256)))
@@ -1610,9 +2210,9 @@ def flatten(image: Raster) -> Raster:
 
 
 def decode_bmp(data: bytes) -> Raster:
-    start, header = little(data[10:14]), little(data[14:18])
+    start, header = little_endian(data[10:14]), little_endian(data[14:18])
     width, height = (int.from_bytes(data[at : at + 4], "little", signed=True) for at in (18, 22))
-    depth, packing = little(data[28:30]), little(data[30:34])
+    depth, packing = little_endian(data[28:30]), little_endian(data[30:34])
     if header < 40 or packing not in (0, 3):
         raise Refusal("this kind of BMP can't be shown; save it as PNG")
     check_size(width, abs(height))
@@ -1625,18 +2225,18 @@ def decode_bmp(data: bytes) -> Raster:
         return Raster(width, abs(height), [indexes.translate(palette[n::4]) for n in (2, 1, 0)])
     pixels, step, planes = b"".join(row[: width * depth // 8] for row in rows), depth // 8, []
     usual = (0x7C00, 0x3E0, 0x1F) if depth == 16 else (0xFF0000, 0xFF00, 0xFF)
-    masks = list(map(little, chunks(data[54:70], 4))) if packing else usual
+    masks = list(map(little_endian, chunks(data[54:70], 4))) if packing else usual
     for mask in masks[: 4 if header >= 56 and masks[-1] else 3]:
         require(0 < mask < 1 << depth)
         shift = max((mask & -mask).bit_length() - 1, mask.bit_length() - 8)
-        field = (little(pixels) >> shift).to_bytes(len(pixels), "little")[::step]
+        field = (little_endian(pixels) >> shift).to_bytes(len(pixels), "little")[::step]
         planes.append(field.translate(bytes((n & mask >> shift) * 255 // (mask >> shift) for n in range(256))))
     return flatten(Raster(width, abs(height), planes if any(planes[-1]) else planes[:3]))  # many leave alpha at zero
 
 
 def gif_size(data: bytes) -> tuple[int, int]:
     """Walk every block to the trailer, and count the pixels that the first frame's codes stand for."""
-    width, height, frames = little(data[6:8]), little(data[8:10]), 0
+    width, height, frames = little_endian(data[6:8]), little_endian(data[8:10]), 0
     check_size(width, height)
     at = 13 + (6 << (data[10] & 7) if data[10] & 128 else 0)
     while data[at] != 0x3B:
@@ -1649,7 +2249,7 @@ def gif_size(data: bytes) -> tuple[int, int]:
             at += data[at] + 1
         at += 1
         if frame:
-            x, y, wide, tall = map(little, chunks(frame[:8], 2))
+            x, y, wide, tall = map(little_endian, chunks(frame[:8], 2))
             require(0 < wide <= width - x and 0 < tall <= height - y and 1 < depth <= 8)
             require(frames or lzw_length(body, depth) >= wide * tall)
             frames += 1
@@ -1661,7 +2261,7 @@ def lzw_length(codes: bytearray, depth: int) -> int:
     clear, lengths = 1 << depth, [1] * ((1 << depth) + 2)
     at = total = last = 0
     while at + (bits := min(12, len(lengths).bit_length())) <= 8 * len(codes):
-        code = little(codes[at >> 3 : (at >> 3) + 3]) >> (at & 7) & (1 << bits) - 1
+        code = little_endian(codes[at >> 3 : (at >> 3) + 3]) >> (at & 7) & (1 << bits) - 1
         at += bits
         if code == clear + 1:
             break
@@ -1677,19 +2277,19 @@ def lzw_length(codes: bytearray, depth: int) -> int:
 
 def webp_size(data: bytes) -> tuple[int, int]:
     """Check the container and the frame headers; the compressed pixels themselves are not decoded."""
-    at, end, sizes = 12, 8 + little(data[4:8]), []
+    at, end, sizes = 12, 8 + little_endian(data[4:8]), []
     require(end <= len(data))
     while at < end:
-        name, size, body = data[at : at + 4], little(data[at + 4 : at + 8]), data[at + 8 : at + 18]
+        name, size, body = data[at : at + 4], little_endian(data[at + 4 : at + 8]), data[at + 8 : at + 18]
         require(at + 8 + size <= end)
         if name == b"VP8X":
-            sizes.append((little(body[4:7]) + 1, little(body[7:10]) + 1))
+            sizes.append((little_endian(body[4:7]) + 1, little_endian(body[7:10]) + 1))
         elif name == b"VP8L":
             require(body[0] == 0x2F and body[4] < 32)
-            sizes.append(((little(body[1:5]) & 0x3FFF) + 1, (little(body[1:5]) >> 14 & 0x3FFF) + 1))
+            sizes.append(((little_endian(body[1:5]) & 0x3FFF) + 1, (little_endian(body[1:5]) >> 14 & 0x3FFF) + 1))
         elif name == b"VP8 ":
-            require(body[3:6] == b"\x9d\x01\x2a" and little(body[:3]) >> 5 < size)
-            sizes.append((little(body[6:8]) & 0x3FFF, little(body[8:10]) & 0x3FFF))
+            require(body[3:6] == b"\x9d\x01\x2a" and little_endian(body[:3]) >> 5 < size)
+            sizes.append((little_endian(body[6:8]) & 0x3FFF, little_endian(body[8:10]) & 0x3FFF))
         at += 24 if name == b"ANMF" else 8 + size + size % 2
     require(len(sizes) > (data[12:16] == b"VP8X"))
     check_size(*sizes[0])
@@ -1701,11 +2301,11 @@ def shrink_rows(rows: Sequence[bytes], count: int) -> bytes:
     if count == len(rows):
         return b"".join(rows)
     size, total, result = len(rows[0]), len(rows), []
-    mask, half = little(b"\xff\0" * (size // 2 + 1)), little(b"\x80\0" * (size // 2 + 1))
+    mask, half = little_endian(b"\xff\0" * (size // 2 + 1)), little_endian(b"\x80\0" * (size // 2 + 1))
     even = odd = half
     done = 0  # in 256ths of a new row
     for y, row in enumerate(rows, 1):
-        packed, reach = little(row), 256 * y * count // total
+        packed, reach = little_endian(row), 256 * y * count // total
         evens, odds = packed & mask, packed >> 8 & mask
         while done < reach:
             weight = min(reach, (done | 255) + 1) - done
@@ -1761,7 +2361,7 @@ class Palette(dict[int, int]):
     @staticmethod
     def keys_of(planes: Sequence[bytes]) -> array[int]:
         red, green, blue = (lanes(plane.translate(bit_field(3, 5))) for plane in planes)
-        return native("H", (red << 10 | green << 5 | blue).to_bytes(2 * len(planes[0]), "little"))
+        return lanes_as_array(red << 10 | green << 5 | blue, "H", len(planes[0]))
 
     def __missing__(self, key: int) -> int:
         node, colour = 1, self.examples.get(key) or [8 * (key >> shift & 31) + 4 for shift in (10, 5, 0)]
@@ -1777,7 +2377,11 @@ def encode_png(image: Raster, palette: Palette | None = None) -> bytes:
 
     if palette is None:  # filter Up, on all bytes at once: the high bits are handled apart so that no borrow spreads
         pixels, size = interleave(image.planes), 3 * image.width
-        rows, above, high = little(pixels), little(bytes(size) + pixels[:-size]), little(b"\x80" * len(pixels))
+        rows, above, high = (
+            little_endian(pixels),
+            little_endian(bytes(size) + pixels[:-size]),
+            little_endian(b"\x80" * len(pixels)),
+        )
         pixels = (((rows | high) - (above & ~high)) ^ (~(rows ^ above) & high)).to_bytes(len(pixels), "little")
         colour, filter_type, table = 2, b"\2", b""
     else:
@@ -1896,7 +2500,7 @@ def jpeg_segment(marker: int, body: bytes) -> bytes:
 
 
 def exif_orientation(tiff: bytes) -> int:
-    number = big if tiff[:2] == b"MM" else little
+    number = big_endian if tiff[:2] == b"MM" else little_endian
     at = number(tiff[4:8])
     entries = chunks(tiff[at + 2 : at + 2 + 12 * number(tiff[at : at + 2])], 12)
     return next((turn for e in entries if number(e[:2]) == 0x112 and 1 <= (turn := number(e[8:10])) <= 8), 1)
@@ -1911,15 +2515,17 @@ def cosine_sums(terms: Sequence[int]) -> list[int]:
 
 def clamped(total: int, count: int) -> bytes:
     """From signed 32-bit lanes in 65,536ths, centred on zero, to samples."""
-    raw = (total + little(b"\0\x80\x80\x40" * count)).to_bytes(4 * count, "little")
-    inside, over = (little(raw[3::4].translate(bytes(n).ljust(256, b"\xff"))) for n in (0x40, 0x41))
-    return (little(raw[2::4]) & inside | over).to_bytes(count, "little")
+    raw = (total + little_endian(b"\0\x80\x80\x40" * count)).to_bytes(4 * count, "little")
+    inside, over = (little_endian(raw[3::4].translate(bytes(n).ljust(256, b"\xff"))) for n in (0x40, 0x41))
+    return (little_endian(raw[2::4]) & inside | over).to_bytes(count, "little")
 
 
 def ycc_to_rgb(*planes: bytes) -> list[bytes]:
     """JFIF's conversion."""
     count = len(planes[0])
-    y, cb, cr = (little(p.decode("latin-1").encode("utf-32-le")) - little(b"\x80\0\0\0" * count) for p in planes)
+    y, cb, cr = (
+        little_endian(p.decode("latin-1").encode("utf-32-le")) - little_endian(b"\x80\0\0\0" * count) for p in planes
+    )
     mixes = ((0, 1.402), (-0.344136, -0.714136), (1.772, 0))
     return [clamped((y << 16) + round(65536 * u) * cb + round(65536 * v) * cr, count) for u, v in mixes]
 
@@ -2008,7 +2614,7 @@ class Jpeg:
         self.frame, self.colour_notes, self.orientation, self.interval = b"", b"", 0, 0
         essentials, at, next_marker = [], 2, re.compile(rb"\xff[^\0\xd0-\xd7\xff]")
         while (found := next_marker.search(data, at)) and (marker := found[0][1]) != 0xD9:
-            at = found.end() + big(data[found.end() : found.end() + 2])
+            at = found.end() + big_endian(data[found.end() : found.end() + 2])
             body = data[found.end() + 2 : at]
             require(found.end() + 2 <= at <= len(data))
             if marker == 0xDA:
@@ -2033,7 +2639,7 @@ class Jpeg:
             self.read_frame(body, progressive=marker == 0xC2)
         elif marker == 0xDD:
             require(len(body) == 2)
-            self.interval = big(body)
+            self.interval = big_endian(body)
         elif marker == 0xE1 and body.startswith(b"Exif\0\0"):
             self.orientation = self.orientation or exif_orientation(body[6:])
         elif marker == 0xEE and body.startswith(b"Adobe"):
@@ -2044,7 +2650,7 @@ class Jpeg:
         while body and marker == 0xDB:
             size = 1 + (body[0] >> 4)
             require(size <= 2 and body[0] & 15 < 4 and len(body) > 64 * size)
-            self.steps[body[0] & 15] = [big(step) or 1 for step in chunks(body[1 : 1 + 64 * size], size)]
+            self.steps[body[0] & 15] = [big_endian(step) or 1 for step in chunks(body[1 : 1 + 64 * size], size)]
             body = body[1 + 64 * size :]
         while body and marker == 0xC4:
             size = 17 + sum(body[1:17])
@@ -2054,7 +2660,7 @@ class Jpeg:
 
     def read_frame(self, body: bytes, *, progressive: bool) -> None:
         require(not self.frame and body[5] in (1, 3, 4) and len(body) == 6 + 3 * body[5])
-        self.progressive, self.height, self.width = progressive, big(body[1:3]), big(body[3:5])
+        self.progressive, self.height, self.width = progressive, big_endian(body[1:3]), big_endian(body[3:5])
         check_size(self.width, self.height)
         require(all(1 <= factor <= 4 for both in body[7::3] for factor in divmod(both, 16)))
         self.frame = body if body[5] > 1 else body[:7] + b"\x11" + body[8:]  # a lone component is never interleaved
@@ -2136,11 +2742,11 @@ class Jpeg:
         from struct import pack
 
         blocks, steps = self.blocks(component), self.steps[self.frame[8 + 3 * component]]
-        signs = little(b"\0\0\0\x80" * len(blocks))
+        signs = little_endian(b"\0\0\0\x80" * len(blocks))
 
         def term(k: int) -> int:
             values = pack(f"<{len(blocks)}i", *map(memoryview(terms)[k:].__getitem__, blocks))
-            return ((little(values) ^ signs) - signs) * steps[k]
+            return ((little_endian(values) ^ signs) - signs) * steps[k]
 
         rows = [cosine_sums([term(ZIGZAG.index((v, u))) for u in range(size)]) for v in range(size)]
         columns = [[clamped(total, len(blocks)) for total in cosine_sums(column)] for column in zip(*rows)]
@@ -2216,7 +2822,7 @@ class Requantiser:
         pairs = [pair for table in tables for pair in zip(self.jpeg.steps[table], steps[table])]
         raw, order = terms.tobytes(), sys.byteorder == "big"
         low, high = bytearray(raw[order::2]), raw[not order :: 2]
-        beyond_a_byte = little(low.translate(bytes(128) + b"\xff" * 128)) ^ little(high)
+        beyond_a_byte = little_endian(low.translate(bytes(128) + b"\xff" * 128)) ^ little_endian(high)
         for at, pair in enumerate(pairs):
             low[at :: self.unit] = low[at :: self.unit].translate(divider(*pair))
         for found in re.finditer(rb"[^\0]", beyond_a_byte.to_bytes(len(high), "little")):
@@ -2377,7 +2983,7 @@ def pack_images(
                 room -= sum((len(picture.data) + 2) // 3 * 4 for picture in pictures)
                 slots -= len(pictures)
         except (Refusal, OSError) as error:
-            results[n] = explain(error).rstrip(".")
+            results[n] = cause_of(error).rstrip(".")
     return results
 
 
@@ -2594,7 +3200,7 @@ def download(url: str, policy: str, deadline: float) -> bytes:
     except Empty:
         raise Refusal(f"the download took over {DOWNLOAD_SECONDS} s") from None
     if isinstance(result, Exception):
-        raise Refusal(brief(explain(result), 200))
+        raise Refusal(shortened(cause_of(result), 200))
     return result
 
 
@@ -2951,7 +3557,9 @@ def above(scores: array[int], least: int) -> int:
     """A mask with a byte for each score, not zero where the score is above `least`. Carries do the comparing."""
     order = sys.byteorder
     raised = int.from_bytes(scores, order) + int.from_bytes(array("I", [2**31 - 1 - least]) * len(scores), order)
-    return little(raised.to_bytes(4 * len(scores), order)[3 * (order == "little") :: 4].translate(bit_field(7, 1)))
+    return little_endian(
+        raised.to_bytes(4 * len(scores), order)[3 * (order == "little") :: 4].translate(bit_field(7, 1))
+    )
 
 
 @lru_cache(4)
@@ -2971,7 +3579,7 @@ class Impact(NamedTuple):
 
 @lru_cache(2)
 def quarter_masks(count: int) -> list[int]:
-    return [little(b"\xff\0\0\0" * count) << 8 * first for first in range(4)]
+    return [little_endian(b"\xff\0\0\0" * count) << 8 * first for first in range(4)]
 
 
 def summed(
@@ -2989,13 +3597,13 @@ def summed(
             anchored |= common if term in anchors else 0
     scores, marks = array("I", bytes(4 * size)), bytearray(size)
     for first, total in enumerate(totals):
-        scores[first::4] = native("I", (total >> 8 * first).to_bytes(4 * len(range(first, size, 4)), "little"))
+        scores[first::4] = lanes_as_array(total >> 8 * first, "I", len(range(first, size, 4)))
     for term, factor in factors.items():
         for number, level in impacts[term].rare.items():
             scores[number] += factor * level
         for number in impacts[term].rare if term in anchors else ():
             marks[number] = 1
-    return scores, anchored | little(marks)
+    return scores, anchored | little_endian(marks)
 
 
 class Corpus:
@@ -3050,16 +3658,16 @@ class Corpus:
             norms, alive = self.norms, self.alive
             rare = {n: saturation[TF_CODES[tf if tf < 256 else 255] + norms[n]] for n, tf in counts.items() if alive[n]}
             return Impact(len(rare), rare, 0)
-        codes = (little(self.spread(postings).translate(TF_CODES)) & self.packed[1]) + self.packed[0]
+        codes = (little_endian(self.spread(postings).translate(TF_CODES)) & self.packed[1]) + self.packed[0]
         levels = codes.to_bytes(size, "little").translate(saturation)
-        return Impact(size - levels.count(0), {}, little(levels))
+        return Impact(size - levels.count(0), {}, little_endian(levels))
 
     def impacts(self, terms: Sequence[str]) -> dict[str, Impact]:
         """What each term does for each text. The latest are kept, since questions share their commonest terms."""
         found = self.postings(term for term in terms if term not in self.recent)
         if not self.recent:  # the texts have changed
             self.norms = self.length_codes.translate(length_norms(length_code(self.total_length // (self.count or 1))))
-            self.packed = little(self.norms), little(self.alive)
+            self.packed = little_endian(self.norms), little_endian(self.alive)
         impacts = {}
         for term in terms:
             impact = self.recent.pop(term, None)
@@ -3075,8 +3683,10 @@ class Corpus:
         """A byte for each text, set if it has all these terms, or words too long to tell."""
         found, mask = self.postings([*terms, OVERLONG]), -1
         for term in terms:
-            mask &= little(self.spread(found[term]).translate(PRESENT))
-        return ((mask | little(self.spread(found[OVERLONG]))) & little(self.alive)).to_bytes(len(self.alive), "little")
+            mask &= little_endian(self.spread(found[term]).translate(PRESENT))
+        return ((mask | little_endian(self.spread(found[OVERLONG]))) & little_endian(self.alive)).to_bytes(
+            len(self.alive), "little"
+        )
 
     def nearest_spelling(self, word: str) -> str:
         """The commonest indexed word one slip away; else one that this is part of; else, if long, two slips away."""
@@ -3175,7 +3785,7 @@ def best_spot(text: str, needles: Mapping[str, float]) -> tuple[int, float]:
 
 def phrase_spot(text: str, phrase: str) -> int:
     folded = narrow(text).casefold()
-    found = re.search(r"\s+".join(map(re.escape, plain(phrase).split())), folded)
+    found = re.search(r"\s+".join(map(re.escape, comparable(phrase).split())), folded)
     return unfolded(text, folded, found.start()) if found else -1
 
 
@@ -3218,8 +3828,8 @@ def excerpt(text: str, position: int, size: int) -> str:
 # which of them still hold, and servers can share segments without agreeing on anything.
 
 CACHE_FORMAT = 1  # raise it when terms or entries change
-WORDLESS_TYPES = IMAGE_TYPES.union("aac avi flac ico m4a mkv mov mp3 mp4 ogg otf ttf wav webm woff woff2".split())
-BINARY_TYPES = set("7z db dll dmg doc docx epub exe gz pdf ppt pptx psd pyc rar so sqlite tar xls xlsx zip".split())
+
+
 ALWAYS_WALK_FILES, FRESH_SECONDS, PATIENCE_SECONDS = 2_000, 2, 10
 OPEN_FLAGS = sum(getattr(os, flag, 0) for flag in ("O_BINARY", "O_NOFOLLOW", "O_NONBLOCK"))
 LOCAL_DISK = (
@@ -3227,7 +3837,7 @@ LOCAL_DISK = (
 )
 CHANGES = 0xFCE  # inotify: a file is written, closed, moved, made or deleted, or its attributes change
 UNSURE: Stamp = (-1, 0, 0, 0)
-IN_CLOUD, BINARY, TOO_LONG = "not downloaded from the cloud", "binary", "only the start is indexed"
+IN_CLOUD, TOO_LONG = "not downloaded from the cloud", "only the start is indexed"
 CONFLICT_COPY = (
     r"(?i)conflicted copy|sync-conflict-|-NSConflict-|[(\[](?:case )?conflict(?:ed)?[ )\]]|\.conflict\d"
     r"|[ _-]conflict[ _-]\d{4}-?\d\d|冲突副本|[(（_-]冲突文件|-(?:DESKTOP|LAPTOP)-\w{7}"
@@ -3459,10 +4069,6 @@ def is_searched(name: str) -> bool:
     return not is_below(name, set(UNSEARCHED)) and NEVER_WALKED.isdisjoint(name.split("/"))
 
 
-def is_text(name: str) -> bool:
-    return file_type(name) not in WORDLESS_TYPES and file_type(name) not in BINARY_TYPES
-
-
 class Index:
     def __init__(self, library: Library, settings: Settings) -> None:
         self.library, self.settings, self.watcher = library, settings, Watcher()
@@ -3574,10 +4180,10 @@ class Index:
     def read_text(self, name: str) -> tuple[str, str]:
         """As much of a file's text as is indexed, and why that is not all. Never downloads a placeholder."""
         size, _, _, inode = self.files[name]
-        if inode == ALIAS or file_type(name) in WORDLESS_TYPES:
+        if inode == ALIAS or not (kind_of(name).text or kind_of(name).unread):
             return "", ""
-        if inode == PLACEHOLDER or not is_text(name):
-            return "", IN_CLOUD if is_text(name) else BINARY
+        if inode == PLACEHOLDER or not kind_of(name).text:
+            return "", IN_CLOUD if kind_of(name).text else BINARY
         most = self.settings.index_bytes
         try:  # it was a regular file at the last walk, and may be a link or a pipe by now
             with open(os.open(f"{self.root}/{name}", OPEN_FLAGS), "rb", 0) as file:
@@ -3588,7 +4194,7 @@ class Index:
         except Refusal:
             return "", BINARY
         except OSError as error:
-            return "", explain(error)
+            return "", cause_of(error)
 
     def draft_file(self, name: str) -> None:
         stamp, now = self.files[name], time.time_ns()
@@ -3599,8 +4205,8 @@ class Index:
             stamp = UNSURE
         elif not is_settled(stamp, now):
             stamp = UNSURE
-        folder, _, title = shown(name).rpartition("/")
-        marked = text if is_note(name) else ""
+        folder, _, title = printable_name(name).rpartition("/")
+        marked = text if kind_of(name).is_note else ""
         fields, outline = front_matter(marked), list(islice(headings(marked), 2000))
         tags = note_tags(marked, fields)
         names = chain.from_iterable(fields.get(key, []) for key in ("title", "aliases", "alias"))
@@ -3737,12 +4343,12 @@ class Index:
 
     def has_phrase(self, name: str, phrase: str, job: Job) -> bool:
         job.check()
-        return any(plain(phrase) in plain(narrow(text)) for text in (name, self.read_text(name)[0]))
+        return any(comparable(phrase) in comparable(narrow(text)) for text in (name, self.read_text(name)[0]))
 
     def hit(self, entry: Entry, score: float, needles: Mapping[str, float], phrase: str) -> Hit:
         """The passage comes from the file as it is now, never from the cache."""
         text, _ = self.read_text(entry.name)
-        top, name = body_start(text), shown(entry.name).rpartition("/")[2]
+        top, name = body_start(text), printable_name(entry.name).rpartition("/")[2]
         in_body, body_score = best_spot(text[top:], needles)
         in_labels, label_score = best_spot(f"{text[:top]}{name}", needles)
         if phrase and (spot := phrase_spot(text, phrase)) >= 0:
@@ -3760,7 +4366,7 @@ class Index:
         reasons = defaultdict(list)
         for name, reason in sorted({**self.skipped, **self.troubles}.items()):
             if name.endswith("/") or filters.admit_name(name):
-                reasons[reason].append(shown(name))
+                reasons[reason].append(printable_name(name))
         return reasons
 
 
@@ -3774,40 +4380,46 @@ def diagnose(library: Library, settings: Settings, job: Job) -> tuple[dict[str, 
     twins, broken, tags, used, mentions = defaultdict(list), [], Counter[str](), set(), set()
     for name, (size, _, _, inode) in sorted(files.items()):
         job.check()
-        if inode == PLACEHOLDER and is_text(name):
+        if inode == PLACEHOLDER and kind_of(name).text:
             unread[name] = IN_CLOUD
-        if inode < 0 or not size or not (is_text(name) or (sizes[size] > 1 and size <= MAX_TEXT_BYTES)):
+        if inode < 0 or not size or not (kind_of(name).text or (sizes[size] > 1 and size <= MAX_TEXT_BYTES)):
             continue
         try:
             data = read_bytes(os.path.join(library.root, name)) or b""
-            twins[hashlib.sha256(data).digest()].append(shown(name))
-            readable = file_type(name) in MARKDOWN_TYPES or (is_text(name) and guess_encoding(data))
+            twins[hashlib.sha256(data).digest()].append(printable_name(name))
+            readable = kind_of(name) is MARKDOWN or (kind_of(name).text and guess_encoding(data))
             text = Document(name, data).text if readable else ""
         except (Refusal, OSError) as error:
-            unread[name] = explain(error)
+            unread[name] = cause_of(error)
             continue
-        tags.update(note_tags(text, front_matter(text)) if is_note(name) else ())
-        targets = image_links(text, 0, len(text)) if is_note(name) else {}
+        tags.update(note_tags(text, front_matter(text)) if kind_of(name).is_note else ())
+        targets = (
+            {k.target + k.fragment: k.position for k in picture_links(text, 0, len(text))}
+            if kind_of(name).is_note
+            else {}
+        )
         for target, position in targets.items():
             if place := library.find_link(name, target, by_name):
                 used.add(within(place.path, library.root))
             else:
-                broken.append(f"{shown(name)}:{line_at(text, position)} → {shown(target)}")
+                broken.append(f"{printable_name(name)}:{line_at(text, position)} → {printable_name(target)}")
         # Front matter, canvases and HTML name images in ways of their own, so any other mention counts as a use.
         linked = {base_name(unquote(target)) for target in targets}
-        for found in re.finditer(rf"(?i)\.(?:{'|'.join(IMAGE_TYPES)})\b", text):
+        for found in re.finditer(rf"(?i)\.(?:{'|'.join([*BITMAP.types.split(), 'svg'])})\b", text):
             before = base_name(unquote(text[max(found.start() - 200, 0) : found.end()]).rpartition("\n")[2])
             endings = {before[at.end() :] for at in re.finditer(r"^|\W", before)}
             mentions |= endings if linked.isdisjoint(endings) else set()
-    old = [n for n, stamp in files.items() if file_type(n) in IMAGE_TYPES and stamp[1] / 1e9 < time.time() - DAY]
-    unused = [] if unread else [shown(n) for n in sorted(old) if n not in used and base_name(n) not in mentions]
+    old = [n for n, stamp in files.items() if kind_of(n).is_picture and stamp[1] / 1e9 < time.time() - DAY]
+    unused = (
+        [] if unread else [printable_name(n) for n in sorted(old) if n not in used and base_name(n) not in mentions]
+    )
     return {
-        "Empty files": [shown(name) for name in sorted(files) if not files[name][0]],
+        "Empty files": [printable_name(name) for name in sorted(files) if not files[name][0]],
         "Identical files": [" = ".join(names) for names in twins.values() if len(names) > 1],
         "Broken image references": broken,
         "Unreferenced images": unused,
-        "Sync-conflict copies": [shown(name) for name in sorted(files) if re.search(CONFLICT_COPY, name)],
-        "Could not be read": [f"{shown(name)} ({reason})" for name, reason in sorted(unread.items())],
+        "Sync-conflict copies": [printable_name(name) for name in sorted(files) if re.search(CONFLICT_COPY, name)],
+        "Could not be read": [f"{printable_name(name)} ({reason})" for name, reason in sorted(unread.items())],
     }, tags
 
 
@@ -3821,7 +4433,7 @@ INBOX_OPENING = "# Inbox\n\nProposed facts. Tick **accept** or **reject**; the n
 HOST_LINES, HOST_BYTES, OVERDUE_DAYS = 200, 25_000, 14
 FACT_WEIGHT, DESCRIPTION_WEIGHT, SKILL_WEIGHT = 2, 3, 1
 SIMILAR, NEAR_DUPLICATE = 0.35, 0.75
-BULLET = r"\s*(?:[-*+]|\d+[.)])\s"
+
 FACT = r"\s*(?:(?:[-*+]|\d+[.)])\s+)?(?:\d{4}-\d\d-\d\d\s+(?:\[([\w-]{4,40})\]\s+)?|\[([0-9a-f]{8})\]\s+)?(.*)"
 FIELD = r"(?m)^[ \t]{0,4}(?:(?:[-*+]|\d\d?[.)]) +)?[*_`]{0,2}(\w[\w ]{0,24}?)[*_`]{0,2} ?[:：](?:\*\*|__)?[ \t]*(.*)"
 FIELD_SPELLINGS = {  # as other programs write them in the ledger and the inbox
@@ -3845,10 +4457,7 @@ MENTION = (  # of a skill or a path
     r"(?a)\bskill:([\w-]{1,80})|(?<![\w/:.~\\(\[-])((?:[\w.-]{1,80}/){1,9}"
     r"(?:[^\s，。；：、()\[\]`]{1,80}?\.md\b|[\w.-]{0,80}\w))|`([^`\n:~]{1,200}\.md)`"
 )
-HIDDEN = (  # controls, direction marks and invisible characters, but not the joiners that emoji and Persian need
-    "[\0-\x08\x0e-\x1b\x7f-\x9f\xad\u061c\u180e\u200b\u200e\u200f\u202a-\u202e\u2060-\u206f\ud800-\udfff\ufeff"
-    "\ufff9-\ufffb\U000e0000-\U000e0fff]"
-)
+
 GIVEN_AS = (  # what leads up to a value that is no placeholder, path or description
     r"(?: (?:for|of|to)(?: [\w.-]{1,20}){1,3}?)?[\"'*]{0,3} {0,3}"
     r"(?:[:：=]|(?:是|为|改[成为]了?|is\b|was\b)[:：]?) {0,3}[\"'`]?"
@@ -3897,7 +4506,7 @@ class Fact(NamedTuple):
         """Itself, with all that would be retired along with it, and the bullet that it belongs to."""
         below = (row for row in self.source.split("\n")[1:] if row.strip() not in self.text)
         owner = [f"(under {self.parent.strip()})"] if re.match(BULLET, self.parent) else []
-        return brief(masked(one_line(" ".join([str(self), *below, *owner]))), MAX_FACT_CHARS)
+        return shortened(masked(one_line(" ".join([str(self), *below, *owner]))), MAX_FACT_CHARS)
 
 
 class Change(NamedTuple):
@@ -3941,11 +4550,6 @@ class Passage(NamedTuple):
     weight: int
 
 
-def one_line(text: str) -> str:
-    """Text that can neither start a line of its own nor hide anything, in a file or a terminal."""
-    return " ".join(re.sub(HIDDEN, "", text.replace("\x85", " ")).split())
-
-
 def credential_in(text: str) -> str:
     return next((kind for kind, pattern in CREDENTIALS.items() if re.search(pattern, text)), "")
 
@@ -3957,7 +4561,7 @@ def masked(text: str) -> str:
 
 
 def gist(text: str) -> str:
-    return plain(text).rstrip(".。!")
+    return comparable(text).rstrip(".。!")
 
 
 def likeness(a: set[str], b: set[str]) -> float:
@@ -3973,10 +4577,6 @@ def written_lines(text: str) -> Iterator[tuple[int, str]]:
         if (line.rpartition("-->")[2] * ("-->" in line) if in_comment else line).strip(" \t-*_=`|:"):
             yield number, line
         at, in_comment = at + len(line) + 1, in_comment and "-->" not in line
-
-
-def indentation(line: str) -> int:
-    return len(line[: len(line) - len(line.lstrip())].expandtabs(4)) if line.strip() else -1
 
 
 def rows_under(rows: Sequence[str], number: int) -> Sequence[str]:
@@ -3999,7 +4599,7 @@ def parse_facts(text: str) -> list[Fact]:
     for number, line in written_lines(text):
         if re.match("#{1,6} ", line):
             above = [(-1, line)]
-        elif number > wrapped_to and not re.match(FENCE, line) and (parts := re.match(FACT, line)):
+        elif number > wrapped_to and not re.match(r"\s*(?:```|~~~)", line) and (parts := re.match(FACT, line)):
             depth = indentation(line)
             while above[-1][0] >= depth:
                 above.pop()
@@ -4136,9 +4736,9 @@ def with_fact(document: Document, line: str) -> Document:
 
 def find_target(facts: Sequence[Fact], wanted: str) -> Fact:
     """The fact that `replaces` names, by its id or by words of its line."""
-    words = plain(wanted)
+    words = comparable(wanted)
     phrase = "(?<![a-z0-9])" * words[:1].isascii() + re.escape(words) + "(?![a-z0-9])" * words[-1:].isascii()
-    lines = [(fact, plain(fact.source.partition("\n")[0] + " " + fact.text)) for fact in facts]
+    lines = [(fact, comparable(fact.source.partition("\n")[0] + " " + fact.text)) for fact in facts]
     found = (
         [fact for fact in facts if fact.id.lower() == words.partition("]")[0].lstrip("[")]
         or [fact for fact in facts if gist(fact.text) == gist(wanted)]
@@ -4146,10 +4746,12 @@ def find_target(facts: Sequence[Fact], wanted: str) -> Fact:
         or [fact for fact, line in lines if set(words.split()) <= set(line.split())]
     )
     if len({fact.identity for fact in found}) > 1:
-        listed = "".join(f"\n  {brief(fact.whole, 200)} (line {fact.line})" for fact in found[:10])
+        listed = "".join(f"\n  {shortened(fact.whole, 200)} (line {fact.line})" for fact in found[:10])
         raise Refusal(f"`replaces` matches {len(found)} facts, so nothing was done. Name one by its id:{listed}")
     if not found:
-        raise Refusal(f'No fact matches "{brief(masked(wanted))}", so nothing was done. Find it with memory_search.')
+        raise Refusal(
+            f'No fact matches "{shortened(masked(wanted))}", so nothing was done. Find it with memory_search.'
+        )
     return found[0]
 
 
@@ -4190,8 +4792,10 @@ class Memory:
             if (data := read_bytes(path := self.library.locate(name).path)) is None:
                 check_downloaded(*os.path.split(path))
         except OSError as error:
-            raise Refusal(f"{shown(name)} could not be read ({explain(error)}). Check its permissions.") from None
-        return None if data is None else self.derive(name, data, partial(Document, shown(name), data))
+            raise Refusal(
+                f"{printable_name(name)} could not be read ({cause_of(error)}). Check its permissions."
+            ) from None
+        return None if data is None else self.derive(name, data, partial(Document, printable_name(name), data))
 
     def text(self, name: str) -> str:
         return document.text if (document := self.read(name)) else ""
@@ -4209,13 +4813,13 @@ class Memory:
         except (FileNotFoundError, NotADirectoryError):
             return [], []
         except (Refusal, OSError) as error:
-            return [], [f"skills:1 could not be read: {explain(error)}"]
+            return [], [f"skills:1 could not be read: {cause_of(error)}"]
         for folder in folders:
             try:
                 if document := self.read(f"skills/{folder}/SKILL.md"):
-                    skills.append(Skill(shown(folder), document, front_matter(document.text)))
+                    skills.append(Skill(printable_name(folder), document, front_matter(document.text)))
             except Refusal as error:
-                faults.append(f"skills/{shown(folder)}/SKILL.md:1 could not be read: {error}")
+                faults.append(f"skills/{printable_name(folder)}/SKILL.md:1 could not be read: {error}")
         return skills, faults
 
     def search(self, query: Query, skills: Sequence[Skill]) -> list[tuple[Passage, float]]:
@@ -4305,7 +4909,7 @@ class Memory:
         if fields["replaces"]:
             target = find_target(self.facts(), fields["replaces"])
             fields.update(replaces=target.whole, target=target.mark)
-        with locked(self.library.root):
+        with locked(self.library.root, Job()):
             fact, forgets = self.known(fields["text"]), fields["kind"].lower() == "forget"
             if fact and not forgets and fields.get("target") in (None, fact.mark):
                 return f"Already remembered as [{fact.id}] at {MEMORY_FILE}:{fact.line}; nothing was queued.", False
@@ -4317,7 +4921,7 @@ class Memory:
             lines = "".join(map(field_line, fields, fields.values()))
             lines += f"- id: {key}\n- time: {now}\n- status: pending\n- [ ] accept\n- [ ] reject\n"
             self.append(INBOX_FILE, INBOX_OPENING, f"## {now} · proposal {key}\n\n{lines}")
-        retiring = f" It would retire {brief(fields['replaces'], 300)}" * bool(fields["replaces"])
+        retiring = f" It would retire {shortened(fields['replaces'], 300)}" * bool(fields["replaces"])
         return f"Queued proposal {key}. The user has yet to accept it.{retiring}", True
 
     def change(self, reason: str, edit: Callable[[bytes | None], bytes]) -> Saved:
@@ -4368,7 +4972,7 @@ class Memory:
         except Refusal as error:
             return [f"The ledger has no entry for this: {error}"]
         except OSError as error:
-            cause = explain(error)
+            cause = cause_of(error)
             raise Refusal(f"{MEMORY_FILE} was changed, but {LEDGER_FILE} could not be written ({cause}).") from None
         return []
 
@@ -4376,7 +4980,7 @@ class Memory:
         fields, key = self.checked(given), os.urandom(4).hex()
         if not self.read(MEMORY_FILE):
             raise Refusal(f'There is no {MEMORY_FILE} with the line "{CAPTURE_HEADING}". Use memory_propose.')
-        with locked(self.library.root):
+        with locked(self.library.root, Job()):
             target = find_target(self.facts(), fields["replaces"]) if fields["replaces"] else None
             fact = self.known(fields["text"])
             if fact and target in (None, fact):
@@ -4454,7 +5058,7 @@ class Memory:
                 document = document.spliced(now.start + start, now.start + end, new, even_damaged=True)
             return document.data
 
-        with locked(self.library.root):
+        with locked(self.library.root, Job()):
             current(self.text(INBOX_FILE))
             amended = seen._replace(fields={**seen.fields, **(changes or {})})
             remarks = self.accept(amended) if verdict == "accept" else []
@@ -4478,7 +5082,7 @@ class Memory:
                     except Overtaken:  # another server was quicker
                         pass
                     except (Refusal, OSError) as error:
-                        remarks.append(f"The tick on {proposal.id} was not carried out: {explain(error)}")
+                        remarks.append(f"The tick on {proposal.id} was not carried out: {cause_of(error)}")
             pending, faults = self.inbox()
         except Refusal as error:
             return [], [*remarks, str(error)]
@@ -4486,7 +5090,7 @@ class Memory:
 
     def restore(self, version: str) -> Saved:
         place = self.library.locate(MEMORY_FILE)
-        with locked(self.library.root):
+        with locked(self.library.root, Job()):
             data = self.library.read_version(place, version)
             saved = self.change("restore", lambda _: data)
             if saved.old != data:
@@ -4525,7 +5129,7 @@ def duplicate_findings(facts: Sequence[Fact]) -> Iterator[str]:
         first = firsts.setdefault(gist(fact.text), fact)
         if twin := first if first is not fact else near:
             kind = "duplicate" if twin is first else "near-duplicate"
-            yield f"{MEMORY_FILE}:{fact.line} {kind} of {MEMORY_FILE}:{twin.line}: {brief(str(fact), 120)}"
+            yield f"{MEMORY_FILE}:{fact.line} {kind} of {MEMORY_FILE}:{twin.line}: {shortened(str(fact), 120)}"
         for term in rarest:
             holders[term].append(n)
 
@@ -4535,8 +5139,8 @@ def drift_findings(
 ) -> Iterator[str]:
     """Links, skills and paths in this folder that a text names and that are gone."""
     text, targets = document.text, dict[str, int]()
-    for position, target in links(text):
-        targets.setdefault(target, position)
+    for link in links(text):
+        targets.setdefault(link.target, link.position)
     for found in re.finditer(MENTION, text):
         path = f"skills/{found[1]}" if found[1] else found[2] or found[3]
         top = path.partition("/")[0]
@@ -4554,8 +5158,8 @@ def skill_findings(skill: Skill) -> Iterator[str]:
         yield f"{where} skill has no front matter, or it is not closed with ---"
     elif not skill.description:
         yield f"{where} skill has no description"
-    if loose(name) != loose(skill.name):
-        yield f'{where} skill name "{brief(one_line(name))}" differs from its folder'
+    if normal_name(name) != normal_name(skill.name):
+        yield f'{where} skill name "{shortened(one_line(name))}" differs from its folder'
 
 
 def audit_memory(memory: Memory) -> list[str]:
@@ -4571,7 +5175,7 @@ def audit_memory(memory: Memory) -> list[str]:
     for document in [*documents.values(), *(skill.document for skill in skills)]:
         for number, line in enumerate(document.text.split("\n"), 1):
             if len(line) > 8 and (kind := credential_in(line)):
-                quoted = brief(masked(one_line(line)), 120)
+                quoted = shortened(masked(one_line(line)), 120)
                 findings.append(f"{document.name}:{number} bare credential ({kind}): {quoted}")
         if document.name in (MEMORY_FILE, AGENTS_FILE):
             findings += drift_findings(memory.library, document, by_name)
@@ -4603,7 +5207,9 @@ def curator_report(memory: Memory) -> list[str]:
         for key in (key for key in ("issues", "counts", "stats") if key in report):
             items = report[key] if isinstance(report[key], list) else [report[key]]
             lines.append(f"{key}:" + f" {len(items):,}" * (items is report[key]))
-            lines += ["  " + brief(masked(one_line(json.dumps(item, ensure_ascii=False))), 1000) for item in items[:50]]
+            lines += [
+                "  " + shortened(masked(one_line(json.dumps(item, ensure_ascii=False))), 1000) for item in items[:50]
+            ]
     except (Refusal, ValueError, RecursionError) as error:
         return [f"{AUDIT_FILE} is malformed and was passed over: {error}"]
     return lines
@@ -4688,7 +5294,7 @@ class Tool(NamedTuple):
         if not isinstance(given, dict):
             raise Refusal(f"The arguments must be an object. {usage}")
         if unknown := [name for name in given if name not in self.arguments and name not in IGNORED_ARGUMENTS]:
-            raise Refusal(f"Unknown argument {some([brief(name, 40) for name in unknown])}. {usage}")
+            raise Refusal(f"Unknown argument {first_few([shortened(name, 40) for name in unknown])}. {usage}")
         bound = {}
         for name, argument in self.arguments.items():
             value = given.get(name)
@@ -4790,6 +5396,7 @@ class App:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.job, self.patience = settings, Job(), float(PATIENCE_SECONDS)
+        self.host = ""
         self.library = Library(settings.root)
         self.index, self.memory = Index(self.library, settings), Memory(self.library, settings)
 
@@ -4800,10 +5407,6 @@ class App:
 
 def lines_reply(*lines: str) -> list[str]:
     return ["\n".join(filter(None, lines))]
-
-
-def size_words(size: int) -> str:
-    return f"{size} B" if size < 1000 else f"{size / 1e3:.1f} KB" if size < 10**6 else f"{size / 1e6:.1f} MB"
 
 
 def next_page(offset: int, total: int) -> str:
@@ -4832,8 +5435,8 @@ def list_directory(app: App, path: str, offset: int) -> list[str]:
             if entry.name[0] != "." and (entry.is_dir() or entry.is_file()):
                 link = app.library.locate(f"./{place.name}/{entry.name}") if is_link(entry) else None
                 status = os.stat(link.path) if link else entry.stat()
-                size = f" · {size_words(status.st_size)}" if entry.is_file() else "/"
-                line = f"  {shown(entry.name)}{size} · {local_time(status.st_mtime)}"
+                size = f" · {size_in_words(status.st_size)}" if entry.is_file() else "/"
+                line = f"  {printable_name(entry.name)}{size} · {local_time(status.st_mtime)}"
                 rows.append((entry.is_file(), entry.name.casefold(), line))
     page = [line for _, _, line in sorted(rows)[offset : offset + LISTING_ROWS]]
     files = sum(is_file for is_file, _, _ in rows)
@@ -4847,24 +5450,24 @@ def diagnostics(app: App) -> tuple[list[str], int]:
     lines = [no_folder_yet(app)]
     for kind, items in findings.items():
         lines.append(f"{kind}: {len(items):,}")
-        lines += [f"  {brief(item, 400)}" for item in items[:50]] + ["  …"] * (len(items) > 50)
+        lines += [f"  {shortened(item, 400)}" for item in items[:50]] + ["  …"] * (len(items) > 50)
     if findings["Could not be read"]:
         lines.append("Since not everything could be read, no image is called unreferenced.")
     in_use = [f"#{tag} ({count})" for tag, count in sorted(tags.items(), key=lambda item: (-item[1], item[0]))]
-    return [*lines, f"Tags: {some(in_use, 200) or 'none'}"], sum(map(len, findings.values()))
+    return [*lines, f"Tags: {first_few(in_use, 200) or 'none'}"], sum(map(len, findings.values()))
 
 
 def render_hit(number: int, hit: Hit, size: int) -> str:
     trail: tuple[str, ...] = ()
-    for heading in headings(hit.text) if is_note(hit.name) else ():
+    for heading in headings(hit.text) if kind_of(hit.name).is_note else ():
         if heading.start > hit.position:
             break
         trail = heading.trail
-    titles = [brief(title, 30) for title in trail[-3:]]
+    titles = [shortened(title, 30) for title in trail[-3:]]
     while len(titles) > 1 and len("".join([hit.name, *titles]).encode()) > size - 160:
         del titles[0]
     crumbs = [" > ".join(titles)] * bool(trail)
-    first = " · ".join([f"{number}. {shown(hit.name)}:{line_at(hit.text, hit.position)}", *crumbs, hit.day])
+    first = " · ".join([f"{number}. {printable_name(hit.name)}:{line_at(hit.text, hit.position)}", *crumbs, hit.day])
     passage = excerpt(hit.text, hit.position, max(100, min(600, size - len(first.encode()) - 12)))
     return f"{first}\n   {passage}" if passage else first
 
@@ -4879,7 +5482,7 @@ def search_remarks(app: App, found: Found, filters: Filters) -> list[str]:
         remarks.append(f"{filters.folder} is never searched. Use list_directory and read_file there.")
     for why, names in islice(app.index.gaps(filters).items(), 6):
         part = {TOO_LONG: "the end of ", BINARY: "the content of "}.get(why, "")
-        remarks.append(f"Skipped {part}{counted(len(names), 'file')} ({why}): {brief(some(names, 3), 120)}")
+        remarks.append(f"Skipped {part}{counted(len(names), 'file')} ({why}): {shortened(first_few(names, 3), 120)}")
     return remarks
 
 
@@ -4909,16 +5512,18 @@ def search_files(app: App, keyword: str, exact_phrase: str, limit: int, offset: 
     if keyword == "*":  # everything
         keyword, options["path"] = "", options["path"] or "."
     check_query(phrase)
-    first, after = (options[name] and parse_moment(options[name])[0] for name in ("date_from", "modified_after"))
-    last, before = (options[name] and parse_moment(options[name])[1] for name in ("date_to", "modified_before"))
+    first, after = (options[name] and parse_period(options[name])[0] for name in ("date_from", "modified_after"))
+    last, before = (options[name] and parse_period(options[name])[1] for name in ("date_to", "modified_before"))
     if (first and last and first > last) or (after and before and after > before):
         raise Refusal("The range of dates ends before it starts. Swap the two.")
     if remark := no_folder_yet(app):
-        return lines_reply(f'0 of 0 files match "{brief(keyword or phrase)}"', remark)
+        return lines_reply(f'0 of 0 files match "{shortened(keyword or phrase)}"', remark)
     folder = within(app.library.existing(options["path"]).path, app.library.root) if options["path"] else ""
     types = [kind.lower().lstrip("*.") for kind in options["file_types"]]
-    types += [kind for alike in (MARKDOWN_TYPES, {"jpg", "jpeg"}) if alike.intersection(types) for kind in alike]
-    tags = [plain(tag).strip("#/") for tag in options["tags"]]
+    types += [
+        kind for alike in (set(MARKDOWN.types.split()), {"jpg", "jpeg"}) if alike.intersection(types) for kind in alike
+    ]
+    tags = [comparable(tag).strip("#/") for tag in options["tags"]]
     filters = Filters(folder or "", types, tags, str(first)[:10], str(last)[:10], after, before)
     if not (keyword or phrase or any(filters) or options["path"] or options["rebuild_index"]):
         raise Refusal("Give `keyword`, `exact_phrase`, or a filter such as `tags` or `date_from`.")
@@ -4926,7 +5531,7 @@ def search_files(app: App, keyword: str, exact_phrase: str, limit: int, offset: 
         app.index.rebuild()
     found = app.index.search(keyword, phrase, filters, slice(offset, offset + limit), app.job, app.patience)
     remarks, hits = search_remarks(app, found, filters), list[str]()
-    asked = f'"{brief(keyword or phrase)}"' if keyword or phrase else "the filters"
+    asked = f'"{shortened(keyword or phrase)}"' if keyword or phrase else "the filters"
     room = min(app.settings.search_bytes, app.room // 2) - len(lines_reply(asked, *remarks)[0].encode()) - 60
     for number, hit in enumerate(found.hits, offset + 1):
         text = render_hit(number, hit, min(room, SEARCH_BYTES // min(limit, 20)))
@@ -4949,7 +5554,7 @@ def outline(text: str) -> Iterator[str]:
         line, counted_to = line + text.count("\n", counted_to, heading.start), heading.start
         if not number:
             yield "Outline:"
-        title = f"{'#' * heading.level} {brief(heading.trail[-1], 36)}" if number < 60 else "and more"
+        title = f"{'#' * heading.level} {shortened(heading.trail[-1], 36)}" if number < 60 else "and more"
         yield f"  {title} (line {line})"
 
 
@@ -4992,7 +5597,7 @@ def show_images(app: App, places: Sequence[Place], room: int) -> tuple[list[str]
     remarks, blocks = [], list[Any]()
     for place, pictures in zip(places, packed):
         if isinstance(pictures, str):
-            remarks.append(f"Not shown: {place}: {brief(pictures, 200)}.")
+            remarks.append(f"Not shown: {place}: {shortened(pictures, 200)}.")
             continue
         whole = "read_file on its path gives more detail" if len(places) > 1 else "open_image shows the original"
         for picture in pictures:
@@ -5007,7 +5612,7 @@ def find_images(app: App, note: Place, targets: Sequence[str], most: int) -> tup
     places = list(dict.fromkeys(filter(None, found.values())))
     missing = [target for target in found if not found[target]]
     why = "no such file in the notes folder, hidden ones aside"
-    remarks = [f"Not shown: {brief(shown(target))}: {why}." for target in missing[:20]]
+    remarks = [f"Not shown: {shortened(printable_name(target))}: {why}." for target in missing[:20]]
     if places[most:]:
         remarks += ["Images to read by their paths:", *(f"  {place}" for place in places[most:])]
     if targets[200:]:
@@ -5020,7 +5625,7 @@ def list_versions(app: App, place: Place) -> list[str]:
         app.library.existing(place.name)
     return lines_reply(
         f"{place} · {counted(len(versions), 'earlier version')}, newest first (ids are in UTC)",
-        *(f"  {key} · {size_words(os.stat(path).st_size)}" for key, path in islice(versions.items(), 500)),
+        *(f"  {key} · {size_in_words(os.stat(path).st_size)}" for key, path in islice(versions.items(), 500)),
     )
 
 
@@ -5042,19 +5647,21 @@ def read_file(
     place = app.library.locate(path) if version else app.library.existing(path)
     if version == "list":
         return list_versions(app, place)
-    pictured = is_bitmap(place.name)
+    pictured = kind_of(place.name) is BITMAP
     most = MAX_IMAGE_BYTES if pictured else MAX_TEXT_BYTES
     data = app.library.read_version(place, version) if version else read_bytes(place.path, most)
     if data is None:
         raise app.library.missing(place)
     if not version and (pictured or (image_kind(data) not in ("", "svg") and not guess_encoding(data))):
         remarks, blocks = show_images(app, [place], app.room) if include_images else ([], [])
-        return [*lines_reply(f"{place} · image · {size_words(len(data))}", *remarks), *blocks]
+        return [*lines_reply(f"{place} · image · {size_in_words(len(data))}", *remarks), *blocks]
     document = Document(str(place), data)
     header, start, end = render_page(document, section, offset, limit, app.room)
     header += [f"This is version {version}, not the present text."] * bool(version)
     text = document.text[start:end]
-    targets = list(image_links(document.text, start, end)) if is_note(place.name) else []
+    targets = (
+        [k.target + k.fragment for k in picture_links(document.text, start, end)] if kind_of(place.name).is_note else []
+    )
     attached, notes = find_images(app, place, targets, MOST_IMAGES if include_images else 0)
     room = app.room - len(to_wire([header, text, notes]))
     remarks, blocks = show_images(app, attached, room) if attached else ([], [])
@@ -5094,11 +5701,11 @@ def save_with_images(app: App, place: Place, edit: Edit, images: Sequence[str]) 
                 stored.append(store_image(app, place, source, deadline))
                 remarks.append(f"Image saved: {stored[-1]}")
             except (Refusal, OSError) as error:
-                remarks.append(f"Image not saved: {brief(source)}: {explain(error).rstrip('.')}.")
+                remarks.append(f"Image not saved: {shortened(source)}: {cause_of(error).rstrip('.')}.")
             app.job.check()
         if not stored and not edit.content:
             raise Refusal(lines_reply("Nothing was saved.", *remarks)[0])
-        if stored and file_type(place.name) in MARKDOWN_TYPES:
+        if stored and kind_of(place.name) is MARKDOWN:
             gap = "\n" * (1 if edit.content.endswith("\n") else 2 if edit.content else 0)
             embeds = map(embed_line, stored, repeat(Document(str(place), outcome).encoding))
             edit = edit._replace(content=edit.content + gap + "".join(embeds))
@@ -5152,7 +5759,7 @@ def save_file(app: App, path: str, content: str | None, images: Sequence[str], *
     if content is None and edit.mode == "overwrite" and images:
         raise Refusal('Overwriting needs `content`. To add an image to a note, use mode "append".')
     place = app.library.writable(path)
-    if is_bitmap(place.name) and edit.mode != "restore":
+    if (kind_of(place.name) is BITMAP) and edit.mode != "restore":
         raise Refusal(
             "`path` names the note, such as shots/login.md. Pictures go in `images`, and are stored beside it."
         )
@@ -5168,7 +5775,7 @@ def open_image(app: App, path: str) -> list[str]:
     place = app.library.existing(path)
     kind = image_kind(read_bytes(place.path, MAX_IMAGE_BYTES) or b"")
     # The system picks the program by the name, and an SVG may hold scripts.
-    if kind in ("", "svg") or not is_bitmap(place.path):
+    if kind in ("", "svg") or kind_of(place.path) is not BITMAP:
         raise Refusal(f"{place} is not a picture that a viewer can safely open. Use open_containing_folder to show it.")
     reveal(place.path, select=False)
     return [f"Opened {place}."]
@@ -5182,7 +5789,7 @@ def open_containing_folder(app: App, path: str) -> list[str]:
     folder = place.path if is_folder else os.path.dirname(place.path)
     shell_object = re.search(r"\.\{[^/\\]*\}$", folder)  # on Windows, a name that ends in a class id
     if shell_object or file_type(folder) in BUNDLE_TYPES or os.path.exists(f"{folder}/Contents/Info.plist"):
-        name = shown(os.path.basename(folder))
+        name = printable_name(os.path.basename(folder))
         raise Refusal(f"{name} is an application, which opening would run. Open the folder above it.")
     reveal(place.path, select=not is_folder)
     return [f"Opened the folder {'' if is_folder else 'of '}{str(place) or app.library.root}."]
@@ -5223,15 +5830,15 @@ def memory_search(app: App, query: str, limit: int) -> list[str]:
     skills, faults = app.memory.skills()
     hits = app.memory.search(asked, skills)[:limit]
     rows = [
-        f"{n}. {p.path}:{p.line} · score {score:.2f}\n   {brief(p.text, MAX_FACT_CHARS + 100)}"
+        f"{n}. {p.path}:{p.line} · score {score:.2f}\n   {shortened(p.text, MAX_FACT_CHARS + 100)}"
         for n, (p, score) in enumerate(hits, 1)
     ]
     sizes = accumulate(len(row.encode()) + 1 for row in rows)
     rows = [row for n, (row, size) in enumerate(zip(rows, sizes)) if not n or size < app.settings.search_bytes - 600]
     matching = app.memory.search_pending(query, pending)[:3] if pending else []
-    unreviewed = [f"  proposal {p.id}: {brief(masked(p.text), 400)}" for p in matching]
+    unreviewed = [f"  proposal {p.id}: {shortened(masked(p.text), 400)}" for p in matching]
     return lines_reply(
-        f'{counted(len(rows), "hit")} for "{brief(query)}"'
+        f'{counted(len(rows), "hit")} for "{shortened(query)}"'
         + ". Notes are not searched here: try search_files." * (not rows and app.settings.tools != "memory"),
         *spelling_remarks("line", asked.respelled),
         *rows,
@@ -5269,10 +5876,10 @@ def memory_get(app: App, target: str, offset: int, limit: int | None) -> list[st
     else:
         skills, faults = app.memory.skills()
         asked = re.sub(r"^skill: *|^skills/|/skill$", "", wanted)
-        if not (document := next((s.document for s in skills if plain(s.name) == plain(asked)), None)):
-            names = some([f"skill:{skill.name}" for skill in skills], 30) or "skill:<name> (there are none yet)"
+        if not (document := next((s.document for s in skills if comparable(s.name) == comparable(asked)), None)):
+            names = first_few([f"skill:{skill.name}" for skill in skills], 30) or "skill:<name> (there are none yet)"
             raise Refusal(
-                " ".join([f'There is no "{brief(target)}". Use MEMORY.md, AGENTS.md, inbox, or {names}.', *faults])
+                " ".join([f'There is no "{shortened(target)}". Use MEMORY.md, AGENTS.md, inbox, or {names}.', *faults])
             )
     header, start, end = render_page(document, "", offset, limit, app.room - len(to_wire(remarks)))
     return [*lines_reply(*header, *remarks), document.text[start:end]]
@@ -5287,8 +5894,8 @@ def skill_list(app: App) -> list[str]:
     return lines_reply(
         counted(len(skills), "skill") + ". The user adds one as skills/<name>/SKILL.md." * (not skills),
         *(
-            f"- {s.name} · {size_words(len(s.document.data))} · {counted(count_lines(s.document.text), 'line')}: "
-            + brief(s.description, 1024)
+            f"- {s.name} · {size_in_words(len(s.document.data))} · {counted(count_lines(s.document.text), 'line')}: "
+            + shortened(s.description, 1024)
             for s in skills
         ),
         *faults,
@@ -5313,11 +5920,11 @@ def memory_propose(app: App, **fields: str) -> list[str]:
     save_file."""
     remarks = app.memory.settle()[1]
     similar = [] if fields["replaces"] else app.memory.similar(fields["text"][:MAX_FACT_CHARS])
-    outcome, queued = app.memory.propose({**fields, "source": fields["source"] or brief(app.job.host)})
+    outcome, queued = app.memory.propose({**fields, "source": fields["source"] or shortened(app.host)})
     if queued:
         advice = "Similar facts. If this corrects one, tell the user, or propose it again with that id in `replaces`:"
         remarks += [advice] * bool(similar)
-        remarks += [f"  {brief(str(fact), 300)}" for fact in similar]
+        remarks += [f"  {shortened(str(fact), 300)}" for fact in similar]
     with suppress(Refusal):  # the proposal is safe, even if the inbox can't be read again just now
         remarks.append(review_reminder(app, app.memory.inbox()[0]))
     return lines_reply(outcome, *remarks)
@@ -5341,7 +5948,7 @@ def memory_write(app: App, token: str, **fields: str) -> list[str]:
     for name in ("source", "evidence") if len(token) > 3 else ():
         fields[name] = fields[name].replace(token, "[masked]")
     remarks = app.memory.settle()[1]
-    return lines_reply(*app.memory.write({**fields, "source": fields["source"] or brief(app.job.host)}), *remarks)
+    return lines_reply(*app.memory.write({**fields, "source": fields["source"] or shortened(app.host)}), *remarks)
 
 
 def audit_report(app: App) -> tuple[list[str], int]:
@@ -5397,9 +6004,9 @@ def call_tool(app: App, chosen: Tool, arguments: object, job: Job) -> Sequence[s
         return chosen.run(app, **chosen.bind(arguments))
     except OSError as error:
         path = error.filename2 or error.filename
-        name = f" on {shown(os.path.basename(path))}" if isinstance(path, str) else ""
+        name = f" on {printable_name(os.path.basename(path))}" if isinstance(path, str) else ""
         cure = "Nothing was lost. Check free space and permissions, close any program that holds the file, and retry."
-        raise Refusal(f"{chosen.name} failed{name}: {explain(error)}. {cure}") from None
+        raise Refusal(f"{chosen.name} failed{name}: {cause_of(error)}. {cure}") from None
 
 
 # ==== protocol ========================================================================================================
@@ -5444,12 +6051,6 @@ def id_of(message: object) -> Any:
     return message["id"] if isinstance(message, dict) and is_id(message.get("id")) else None
 
 
-def member(value: object, key: str) -> dict[str, Any]:
-    """The object under a key, or an empty one."""
-    found = value.get(key) if isinstance(value, dict) else None
-    return found if isinstance(found, dict) else {}
-
-
 def too_deep(value: object) -> bool:
     level = [value]
     for _ in range(MAX_JSON_DEPTH):
@@ -5469,7 +6070,7 @@ def parse_line(line: bytes) -> Any:
     except MemoryError:
         raise Fault(BAD_REQUEST, "There is not enough memory for this request. Send it in parts.") from None
     except ValueError as error:
-        raise Fault(PARSE_ERROR, f"The line is not JSON in UTF-8: {brief(str(error), 200)}") from None
+        raise Fault(PARSE_ERROR, f"The line is not JSON in UTF-8: {shortened(str(error), 200)}") from None
 
 
 class Server:
@@ -5533,7 +6134,7 @@ class Server:
 
     def enrol(self, message: object) -> Job:
         """Note a request as it arrives, so that it can be cancelled while it still waits."""
-        meta, reported = member(member(message, "params"), "_meta"), [0]
+        meta, reported = object_at(object_at(message, "params"), "_meta"), [0]
         token = meta.get("progressToken")
 
         def report(done: int, total: int) -> None:
@@ -5542,7 +6143,8 @@ class Server:
                 params = {"progressToken": token, "progress": done, "total": total, "message": "Indexing notes"}
                 self.send({"jsonrpc": "2.0", "method": "notifications/progress", "params": params})
 
-        job = Job(str(member(meta, META + "clientInfo").get("name", self.host)), report if is_id(token) else None)
+        job = Job(report if is_id(token) else None)
+        self.app.host = str(object_at(meta, META + "clientInfo").get("name", self.host))
         self.jobs[id_of(message)] = job
         return job
 
@@ -5569,7 +6171,7 @@ class Server:
             if not isinstance(message, dict) or not isinstance(message.get("method"), str):
                 raise Fault(BAD_REQUEST, 'A request is an object with "jsonrpc", "id" and "method".')
             if "id" not in message:
-                wanted = member(message, "params").get("requestId")
+                wanted = object_at(message, "params").get("requestId")
                 if message["method"] == "notifications/cancelled" and is_id(wanted):
                     self.jobs.get(wanted, job).cancelled = True
                 return None
@@ -5581,7 +6183,7 @@ class Server:
                 raise Fault(BAD_REQUEST, f"The JSON is nested more than {MAX_JSON_DEPTH} deep.")
             if not isinstance(message.get("params"), (dict, type(None))):
                 raise Fault(BAD_PARAMS, '"params" must be an object.')
-            result = self.result(message["method"], member(message, "params"), job)
+            result = self.result(message["method"], object_at(message, "params"), job)
             return {"jsonrpc": "2.0", "id": key, "result": result}
         except Fault as fault:
             return fault.reply(key)
@@ -5592,12 +6194,12 @@ class Server:
                 self.jobs.pop(key, None)
 
     def result(self, method: str, params: dict[str, Any], job: Job) -> dict[str, object]:
-        meta = member(params, "_meta")
+        meta = object_at(params, "_meta")
         stateless = META + "protocolVersion" in meta and method != "initialize"
         if stateless:
             if (asked := meta[META + "protocolVersion"]) not in VERSIONS:
                 raise Fault(
-                    BAD_VERSION, "Unsupported protocol version.", supported=VERSIONS, requested=brief(str(asked))
+                    BAD_VERSION, "Unsupported protocol version.", supported=VERSIONS, requested=shortened(str(asked))
                 )
             if not isinstance(meta.get(META + "clientCapabilities"), dict):
                 raise Fault(BAD_PARAMS, f'"_meta" must hold "{META}clientCapabilities".')
@@ -5612,7 +6214,7 @@ class Server:
         if method == "initialize":
             asked = params.get("protocolVersion")
             self.version = asked if asked in HANDSHAKE_VERSIONS else HANDSHAKE_VERSIONS[0]
-            self.host = str(member(params, "clientInfo").get("name", ""))
+            self.host = str(object_at(params, "clientInfo").get("name", ""))
             return {"protocolVersion": self.version, "serverInfo": SERVER_INFO, **self.greeting}
         if method == "server/discover":
             return {"supportedVersions": VERSIONS, **self.greeting}
@@ -5624,11 +6226,11 @@ class Server:
             return {EMPTY_LISTS[method]: []}
         if method == "ping":
             return {}
-        raise Fault(NO_METHOD, f"Unknown method {brief(method)}.")
+        raise Fault(NO_METHOD, f"Unknown method {shortened(method)}.")
 
     def call(self, name: str, arguments: object, job: Job) -> dict[str, object]:
         if not (chosen := self.tools.get(OTHER_NAMES.get(name, name))):
-            raise Fault(BAD_PARAMS, f"Unknown tool {brief(name)}. This server offers: {', '.join(self.tools)}.")
+            raise Fault(BAD_PARAMS, f"Unknown tool {shortened(name)}. This server offers: {', '.join(self.tools)}.")
         job.check()
         try:
             if self.misconfigured:
@@ -5720,14 +6322,17 @@ HOST_NAMES = {"claude": "claude-desktop"}
 
 def host_folders() -> dict[str, str]:
     env = os.environ.get
-    apps = {"windows": env("APPDATA") or home("AppData", "Roaming"), "macos": home("Library", "Application Support")}
+    apps = {
+        "windows": env("APPDATA") or in_home("AppData", "Roaming"),
+        "macos": in_home("Library", "Application Support"),
+    }
     return {
-        "home": home(),
-        "apps": apps.get(system_name()) or env("XDG_CONFIG_HOME") or home(".config"),
-        "local": env("LOCALAPPDATA") or home("AppData", "Local"),
-        "claude": env("CLAUDE_CONFIG_DIR") or home(),
-        "codex": env("CODEX_HOME") or home(".codex"),
-        "gemini": env("GEMINI_CLI_HOME") or home(),
+        "home": in_home(),
+        "apps": apps.get(system_name()) or env("XDG_CONFIG_HOME") or in_home(".config"),
+        "local": env("LOCALAPPDATA") or in_home("AppData", "Local"),
+        "claude": env("CLAUDE_CONFIG_DIR") or in_home(),
+        "codex": env("CODEX_HOME") or in_home(".codex"),
+        "gemini": env("GEMINI_CLI_HOME") or in_home(),
     }
 
 
@@ -5743,7 +6348,7 @@ def config_path(host: Host) -> str:
 
 
 def is_installed(host: Host) -> bool:
-    return bool({*matching_paths([*host.files, *map(os.path.dirname, host.files)])} - {os.path.abspath(home())})
+    return bool({*matching_paths([*host.files, *map(os.path.dirname, host.files)])} - {os.path.abspath(in_home())})
 
 
 def nested(path: Sequence[str], value: object) -> Any:
@@ -5943,7 +6548,7 @@ def expanded(value: Any) -> Any:
     if isinstance(value, str):
         return re.sub(
             r"\$\{(?:userHome|env:(\w+))\}",
-            lambda m: os.environ.get(m[1], m[0]) if m[1] else home().rstrip(os.sep),
+            lambda m: os.environ.get(m[1], m[0]) if m[1] else in_home().rstrip(os.sep),
             value,
         )
     return list(map(expanded, value)) if isinstance(value, list) else value
@@ -5964,11 +6569,11 @@ class Config:
             if not isinstance(data, dict) or not isinstance(data.get(host.key, {}), dict):
                 raise ValueError(f'it should be an object with the servers under "{host.key}"')
         except (OSError, ValueError, RecursionError) as error:
-            raise Refusal(f"{self.path} could not be read, and is left untouched: {explain(error)}.") from None
+            raise Refusal(f"{self.path} could not be read, and is left untouched: {cause_of(error)}.") from None
 
     def servers(self) -> dict[str, dict[str, Any]]:
-        servers = member(self.syntax(self.document.text).data, self.host.key)
-        return {name: member(servers, name) for name in servers}
+        servers = object_at(self.syntax(self.document.text).data, self.host.key)
+        return {name: object_at(servers, name) for name in servers}
 
     def own(self) -> dict[str, dict[str, Any]]:
         """Our entries, as the host would start them."""
@@ -5998,7 +6603,7 @@ class Config:
     def save(self) -> str:
         """Write the changes, after a backup, whose path is returned."""
         path, backup = os.path.realpath(self.path), ""
-        with locked(os.path.dirname(path)):
+        with locked(os.path.dirname(path), Job()):
             if self.old is not None:
                 check_writable(path)
                 dated = f"{self.path}.bak-{local_time(form='%Y%m%d-%H%M%S')}"
@@ -6015,13 +6620,13 @@ def entry_words(entry: Mapping[str, Any]) -> list[str]:
 
 def entry_env(entry: Mapping[str, Any]) -> dict[str, str]:
     """An entry's variables, with its --root among them."""
-    env = {name: str(value) for name, value in member(entry, "env").items()}
+    env = {name: str(value) for name, value in object_at(entry, "env").items()}
     flag = re.search(r"\0--root[\0=]([^\0]+)", "\0".join(entry_words(entry)))
     return {**env, **dict.fromkeys(ROOT_VARIABLES, flag[1])} if flag else env
 
 
 def is_own(name: str, entry: Mapping[str, Any]) -> bool:
-    return name == ENTRY_NAME or "MEMNOOK_ROOT" in member(entry, "env") or own_command()[-1] in entry_words(entry)
+    return name == ENTRY_NAME or "MEMNOOK_ROOT" in object_at(entry, "env") or own_command()[-1] in entry_words(entry)
 
 
 def inherited_folder(name: str, entry: Mapping[str, Any]) -> str:
@@ -6029,11 +6634,11 @@ def inherited_folder(name: str, entry: Mapping[str, Any]) -> str:
     words, env = entry_words(entry), entry_env(entry)
     script = next((word for word in words if word.endswith(".py")), "")
     program = re.search(r"([^\\/]*[\\/]server|[^\\/]*)\.py$", script)  # its own folder tells only for a server.py
-    kind = program and re.search(r"(?i)memdrive|dsh[-_]memory", " ".join([name, program[1], *member(entry, "env")]))
+    kind = program and re.search(r"(?i)memdrive|dsh[-_]memory", " ".join([name, program[1], *object_at(entry, "env")]))
     if not kind or is_own(name, entry):
         return ""
     with suppress(Refusal):
-        if root := chosen_root(env) or (home("memdrive") if kind[0].lower() == "memdrive" else ""):
+        if root := chosen_root(env) or (in_home("memdrive") if kind[0].lower() == "memdrive" else ""):
             return root
         folder = script
         for _ in range(4):  # dsh-memory-mcp lives inside its workspace
@@ -6049,7 +6654,7 @@ def new_entry(host: Host, root: str, limits: Sequence[str], present: Mapping[str
         r"\0(--read-only|--tools)(?:[\0=](all|files|memory))?", "\0".join([*entry_words(present), *limits])
     )
     arguments += filter(None, chain(*dict(given).items()))
-    had = member(present, "env")
+    had = object_at(present, "env")
     env = {name: root for name in ROOT_VARIABLES if name in had or name == "MEMNOOK_ROOT"}
     if host.roomy and not any(name.endswith("_RESPONSE_BUDGET_BYTES") for name in had):
         env["MEMNOOK_RESPONSE_BUDGET_BYTES"] = ROOMY_BUDGET
@@ -6081,16 +6686,20 @@ def readable_configs() -> Iterator[Config]:
 
 def entry_folder(entry: Mapping[str, Any]) -> str:
     with suppress(Refusal):
-        return chosen_root(entry_env(entry)) or home("memdrive")
+        return chosen_root(entry_env(entry)) or in_home("memdrive")
     return ""
 
 
 def likely_folders() -> list[str]:
     """Obsidian's vaults, then a folder in each sync service, then the default."""
     named = host_folders()
-    flatpak, snap = home(".var/app/md.obsidian.Obsidian/config"), home("snap/obsidian/current/.config")
+    flatpak, snap = in_home(".var/app/md.obsidian.Obsidian/config"), in_home("snap/obsidian/current/.config")
     lists = [f"{folder}/obsidian/obsidian.json" for folder in (named["apps"], flatpak, snap)]
-    lists += [home(".dropbox/info.json"), f"{named['apps']}/Dropbox/info.json", f"{named['local']}/Dropbox/info.json"]
+    lists += [
+        in_home(".dropbox/info.json"),
+        f"{named['apps']}/Dropbox/info.json",
+        f"{named['local']}/Dropbox/info.json",
+    ]
     vaults = list[str]()
     synced = [os.environ.get(name, "") for name in ("OneDrive", "OneDriveConsumer", "OneDriveCommercial")]
     for path in lists:
@@ -6101,7 +6710,7 @@ def likely_folders() -> list[str]:
     synced += matching_paths("{home}/" + pattern for pattern in SYNCED_FOLDERS)
     synced += ["G:\\My Drive", "G:\\我的云端硬盘"] * (system_name() == "windows")
     inside = [os.path.join(top, "memdrive") for top in filter(os.path.isdir, synced)]
-    return list(dict.fromkeys(map(os.path.normpath, [*filter(os.path.isdir, vaults), *inside, home("memdrive")])))
+    return list(dict.fromkeys(map(os.path.normpath, [*filter(os.path.isdir, vaults), *inside, in_home("memdrive")])))
 
 
 def start_fault(entry: Mapping[str, Any]) -> str:
@@ -6112,17 +6721,17 @@ def start_fault(entry: Mapping[str, Any]) -> str:
         return "it has no command"
     kept = ("HOME", "PATH", "USERPROFILE", "SYSTEMROOT", "APPDATA", "LOCALAPPDATA", "TEMP")
     env = {name: os.environ[name] for name in kept if name in os.environ}
-    env.update((name, str(value)) for name, value in member(entry, "env").items())
+    env.update((name, str(value)) for name, value in object_at(entry, "env").items())
     words, folder = entry_words(entry), entry.get("cwd") or os.path.abspath(os.sep)
     hello = {"protocolVersion": HANDSHAKE_VERSIONS[0], "capabilities": {}, "clientInfo": SERVER_INFO}
     request = to_wire({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello}) + b"\n"
     try:
         done = subprocess.run(words, input=request, capture_output=True, env=env, cwd=folder, timeout=20)
     except (OSError, ValueError, TypeError, subprocess.TimeoutExpired) as error:
-        return f"it does not start: {getattr(error, 'filename', None) or words[0]}: {explain(error)}"
+        return f"it does not start: {getattr(error, 'filename', None) or words[0]}: {cause_of(error)}"
     if done.returncode or not re.match(rb'\{.*"serverInfo":\{"name":"memnook"', done.stdout):
         last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        return f"it does not start: {brief(last_line, 400) or 'no answer'}"
+        return f"it does not start: {shortened(last_line, 400) or 'no answer'}"
     return ""
 
 
@@ -6201,7 +6810,7 @@ def progress_bar(done: int, total: int) -> None:
 
 def run_tool(app: App, chosen: Tool, **arguments: object) -> str:
     app.patience = math.inf
-    reply = call_tool(app, chosen, arguments, Job("command line", progress_bar))
+    reply = call_tool(app, chosen, arguments, Job(progress_bar))
     return "\n".join(part if isinstance(part, str) else f"({part.kind})" for part in reply)
 
 
@@ -6375,7 +6984,7 @@ def asked_limits(options: Namespace) -> list[str]:
 
 def pick_folder(options: Namespace, preferred: Sequence[str]) -> str:
     if asked_folder(options) or options.yes:
-        return asked_folder(options) or next(iter(preferred), home("memdrive"))
+        return asked_folder(options) or next(iter(preferred), in_home("memdrive"))
     folders = dict(enumerate(dict.fromkeys([*preferred, *likely_folders()]), 1))
     say("Folders for your notes:")
     for number, path in folders.items():
@@ -6448,7 +7057,7 @@ def prepare_folder(root: str, options: Namespace) -> None:
     place = app.library.locate(MEMORY_FILE)
     wanted = not os.path.lexists(place.path) and not options.read_only and options.tools != "files"
     if wanted and confirm(f"Make a starter {MEMORY_FILE} in {root}?", options):
-        with locked(app.library.root):
+        with locked(app.library.root, Job()):
             app.memory.change("setup", lambda old: old or STARTER_MEMORY.encode())
     if os.path.isdir(root):
         app.index.catch_up(Job(report=progress_bar), math.inf)
@@ -6479,7 +7088,7 @@ def setup_command(_: App, options: Namespace) -> int:
             plan = set_up_host(host, root, options) if host else None
         except (Refusal, OSError) as error:
             plan, failed = None, True
-            say(f"  {explain(error)}", "red")
+            say(f"  {cause_of(error)}", "red")
         if plan is None and options.remove:
             say(f'  Remove the entry "{ENTRY_NAME}" by hand.')
         elif plan is None:
@@ -6515,7 +7124,7 @@ def check_folder(app: App) -> Iterator[tuple[str, str]]:
     if not os.access(app.library.root, os.W_OK):
         yield "warn", "It is not writable, so nothing can be saved. Check its permissions."
     if skipped:
-        yield "warn", f"Not searched: {some([f'{shown(name)} ({why})' for name, why in skipped.items()])}"
+        yield "warn", f"Not searched: {first_few([f'{printable_name(name)} ({why})' for name, why in skipped.items()])}"
     if warning := cloud_warning(files):
         yield "warn", warning
 
@@ -6581,7 +7190,7 @@ def doctor_command(app: App, options: Namespace) -> int:
         try:
             results = list(check(app))
         except (Refusal, OSError) as error:
-            results = [("FAIL", explain(error))]
+            results = [("FAIL", cause_of(error))]
         for level, text in results:
             say(f"{level:<5} {title}: {text}", {"ok": "green", "warn": "yellow"}.get(level, "red"))
             failed |= level == "FAIL"
@@ -6594,9 +7203,9 @@ def passes(app: App, chosen: Tool, expected: str, **arguments: object) -> bool:
     except Refusal as refusal:
         reply = f"Refused: {refusal}"
     if good := bool(re.search(expected, reply)):
-        say(f"ok   {chosen.name}: {brief(reply.splitlines()[0], 60)}")
+        say(f"ok   {chosen.name}: {shortened(reply.splitlines()[0], 60)}")
     else:
-        say(f"FAIL {chosen.name}: {brief(reply, 400)}", "red")
+        say(f"FAIL {chosen.name}: {shortened(reply, 400)}", "red")
     return good
 
 
@@ -6629,7 +7238,7 @@ def selftest_command(app: App, _: Namespace) -> int:
     from tempfile import TemporaryDirectory
 
     files = app.library.walk()[0]
-    notes = [name for name in files if is_note(name)]
+    notes = [name for name in files if kind_of(name).is_note]
     say(f"memnook {__version__} on Python {sys.version.split()[0]}\nFolder: {app.settings.root}")
     say(no_folder_yet(app) or f"{counted(len(files), 'file')}, {counted(len(notes), 'note')}")
     say(f"Tools: {', '.join(offered_tools(app.settings))}")

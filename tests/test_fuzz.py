@@ -224,8 +224,12 @@ def test_the_markdown_parser_gives_positions_that_fit_any_text(full):
         fields, previous = server.front_matter(text), server.body_start(text)
         assert all(tag and tag == tag.strip("#/") for tag in server.note_tags(text, fields)), text
         assert len(server.written_day(*fields.get("date", []), text)) in (0, 10), text
-        assert all(text[position] in "[]<" and target for position, target in server.links(text)), text
-        assert server.image_links(text, 0, len(text)).keys() <= {target for _, target in server.links(text)}, text
+        for link in server.links(text):
+            assert text[link.position] in "[]<" and link.target and link.end - link.start == len(link.target), text
+            assert "`" in text or "<!--" in text or text[link.start : link.end] == link.target, text
+        assert set(server.picture_links(text, 0, len(text))) <= set(server.links(text)), text
+        covered = [text[block.start : block.end] for block in server.blocks(text)]
+        assert "".join(covered) == text, text
         for heading in server.headings(text):
             assert previous <= heading.start < heading.body <= server.section_end(text, heading) <= len(text), text
             assert text[: heading.start][-1:] in ("", "\n") and 1 <= len(heading.trail) <= heading.level <= 6, text

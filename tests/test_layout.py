@@ -16,7 +16,8 @@ from support import launcher
 from test_client import SERVER, host_env
 
 SOURCE = SERVER.read_text(encoding="utf-8")
-SECTIONS = ["base", "markdown", "disk", "library", "images", "desktop", "ranking", "index", "memory", "toolkit"]
+SECTIONS = ["base", "text", "markdown", "inline", "disk", "kinds", "library", "images", "desktop", "ranking"]
+SECTIONS += ["index", "memory", "toolkit"]
 SECTIONS += ["tools", "protocol", "setup", "cli"]
 PLATFORM_MODULES = {"msvcrt", "fcntl", "pwd", "termios", "tty", "readline"}
 
@@ -65,7 +66,7 @@ def is_standard(module):
 
 def test_the_sections_stand_in_the_order_that_the_docstring_gives():
     assert list(banners(SOURCE).values()) == SECTIONS
-    assert ", ".join(SECTIONS) in ast.get_docstring(ast.parse(SOURCE))
+    assert ", ".join(SECTIONS) in " ".join(ast.get_docstring(ast.parse(SOURCE)).split())
 
 
 def test_no_section_uses_a_later_one():
