@@ -7,7 +7,8 @@
 
 Python 3.9+, standard library only, MIT licence. Each section uses only those above it:
 
-    base, text, markdown, inline, disk, kinds, library, images, desktop, ranking, index, memory, toolkit, tools,
+    base, text, markdown, inline, disk, kinds, library, rasters, png, other pictures, jpeg, smaller jpeg,
+    previews, desktop, ranking, index, memory, toolkit, tools,
     protocol, setup, cli
 
 A host waits while this file is compiled, so modules that a handshake does not need are imported where they are
@@ -35,7 +36,7 @@ from collections import Counter, defaultdict, deque
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache, partial
 from io import TextIOWrapper
-from itertools import accumulate, chain, compress, filterfalse, islice, repeat, takewhile
+from itertools import accumulate, chain, compress, cycle, filterfalse, islice, repeat, takewhile
 from operator import add, getitem
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -1982,66 +1983,38 @@ class Library:
         return version
 
 
-# ==== images ==========================================================================================================
-# Bytes to bytes: tell what a picture is, check it, and make the best preview that fits.
-#
-# A loop over pixels is too slow in Python, so samples are packed as 16-bit lanes of one big integer, where each +, &
-# or >> handles them all in C.
+# ==== rasters =========================================================================================================
+# Pixels in memory: what every codec needs, and shrinking. Loops over pixels run in lanes; see `little_endian`.
 
-SIGNATURES = {
-    "png": rb"\x89PNG\r\n\x1a\n",
-    "jpeg": rb"\xff\xd8\xff",
-    "gif": rb"GIF8[79]a",
-    "webp": rb"(?s)RIFF....WEBP",
-    "bmp": rb"(?s)BM.{12}[\x0c\x28\x34\x38\x6c\x7c]\0\0\0",
-    "tiff": rb"II\*\0|MM\0\*",
-    "heic": rb"(?s)....ftyp(?:hei[cx]|m[is]f1)",
-    "avif": rb"(?s)....ftypavi[fs]",
-    "svg": rb"(?s)(?:\xef\xbb\xbf)?\s*(?!.*<(?i:html|!doctype html))(?:<[?!].*?)?<svg[\s>]",
-}
-PASS_THROUGH_BYTES, PREVIEW_SIDE, LONGEST_SIDE, MOST_PARTS, PART_OVERLAP = 3_500_000, 2_000, 100_000, 10, 24
-PNG_KINDS = {0: (1, (1, 2, 4, 8, 16)), 2: (3, (8, 16)), 3: (1, (1, 2, 4, 8)), 4: (2, (8, 16)), 6: (4, (8, 16))}
-ADAM7 = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2))  # PNG §8.2
-PNG_CHUNK_SIZES = {b"pHYs": 9, b"gAMA": 4, b"cHRM": 32, b"sRGB": 1, b"acTL": 8, b"fcTL": 26}
-MOST_IMAGES, LEAST_ROOM, PACKING_SECONDS, MOST_SCANS = 20, 6_000, 40, 32
-ZIGZAG = [(v, total - v) for total in range(15) for v in range(8)[:: 1 if total % 2 else -1] if 0 <= total - v < 8]
-NEXT_BLOCK = b"\x80"  # stands in for a block's DC term among its AC terms, which are signed bytes
-
-
-class Picture(NamedTuple):
-    kind: str
-    data: bytes
-    label: str = ""  # how it differs from the file
+LONGEST_SIDE = 100_000  # px: a longer picture is refused before it is decoded
+WHITE = 255
+DARK_GREY = 48
+BLEND_STRETCH = 128  # px that are blended in one step where their alpha is the same
 
 
 class Raster(NamedTuple):
+    """A decoded picture."""
+
     width: int
     height: int
     planes: list[bytes]  # red, green, blue and perhaps alpha, a byte a pixel
 
 
-def image_kind(data: bytes) -> str:
-    return next((kind for kind, signature in SIGNATURES.items() if re.match(signature, data[:2000])), "")
-
-
 def require(condition: object) -> None:
+    """For the codecs, which trust no length or code in a file."""
     if not condition:
         raise ValueError("damaged image")
 
 
-def lanes(samples: bytes | bytearray) -> int:
-    return little_endian(samples.decode("latin-1").encode("utf-16-le"))
-
-
-def chunks(data: bytes, size: int) -> list[bytes]:
-    return [data[at : at + size] for at in range(0, len(data), size)]
-
-
-def interleave(planes: Sequence[bytes]) -> bytes:
-    mixed = bytearray(len(planes) * len(planes[0]))
-    for at, plane in enumerate(planes):
-        mixed[at :: len(planes)] = plane
-    return bytes(mixed)
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Whatever a codec trips over means a damaged file."""
+    try:
+        yield
+    except (ValueError, LookupError, OverflowError, zlib.error):
+        raise Refusal("the file is damaged or cut short; save it again from its source") from None
+    except MemoryError:
+        raise Refusal("there is not enough memory to shrink it; save a smaller copy") from None
 
 
 def check_size(width: int, height: int) -> None:
@@ -2051,355 +2024,1372 @@ def check_size(width: int, height: int) -> None:
         raise Refusal(f"at {width}×{height} it is over the limit of {limit}; save a smaller copy")
 
 
-def unfilter_band(above: bytes, rows: Sequence[bytes], filters: bytes) -> list[bytes]:
-    """Undo PNG filters (§9) on one byte of each pixel. Pixels on an anti-diagonal are independent: a lane each."""
-    width, height = len(above), len(rows) + 1
-    step, ones = width + height - 1, lanes(b"\1" * height)
-    source = bytes(height).join([above, *rows, b""])  # with this padding, a diagonal is one strided slice
-    result = bytearray(len(source))
-    sub, up, average, paeth = (lanes(bytes(255 * (f == kind) for f in b"\0" + filters)) for kind in (1, 2, 3, 4))
-    low_bytes, guard = 255 * ones, ones << 11
-
-    def at_least(x: int, y: int) -> int:
-        kept = ((x | guard) - y) & guard
-        return kept - (kept >> 11)
-
-    left = upper = 0
-    for start in range(step):
-        corner, upper = upper, (left << 16) & low_bytes
-        both, guess = left + upper, (left & sub) | (upper & up)
-        if average:
-            guess |= (both >> 1) & average
-        if paeth:  # the neighbour nearest to left + upper - corner, found by comparing 3·corner with two sums
-            differing, triple = left ^ upper, 3 * corner
-            low = left ^ (differing & at_least(left, upper))
-            high = low ^ differing
-            nearest = corner ^ ((corner ^ low) & at_least(triple, both + high))
-            guess |= (nearest ^ ((nearest ^ high) & at_least(both + low, triple))) & paeth
-        diagonal = slice(start, start + step * (height - 1) + 1, step)
-        left = (lanes(source[diagonal]) + guess) & low_bytes
-        result[diagonal] = left.to_bytes(2 * height, "little")[::2]
-    return [bytes(result[at : at + width]) for at in range(step + 1, len(result), step + 1)]
+def lanes16(samples: bytes | bytearray) -> int:
+    """Each byte in a lane of 16 bits, which leaves room for sums. A text codec is the quickest way to widen them."""
+    return little_endian(samples.decode("latin-1").encode("utf-16-le"))
 
 
-def unfilter(above: bytes, rows: Sequence[bytes], filters: bytes) -> list[bytes]:
-    """Rows that merely repeat the one above, as in blank areas and opaque alpha, are left out of the work."""
-    blank = bytes(len(above))
-    novel = [
-        not (row == blank if kind in (2, 4) else kind < 2 and y and (kind, row) == (filters[y - 1], rows[y - 1]))
-        for y, (kind, row) in enumerate(zip(filters, rows))
-    ]
-    rows, filters = list(compress(rows, novel)), bytes(compress(filters, novel))
-    plain_rows = [above, *(unfilter_band(above, rows, filters) if any(filters) else rows)]
-    return [plain_rows[at] for at in accumulate(novel)]
-
-
-def unpack_bits(row: bytes, depth: int, width: int) -> bytes:
-    if depth >= 8:
-        return row[:width]
-    return interleave([row.translate(bit_field(shift, depth)) for shift in range(8 - depth, -1, -depth)])[:width]
-
-
-def is_odd_chunk(name: bytes, body: bytes) -> bool:
-    """Metadata that other readers stumble over. A file that has some is drawn again without it."""
-    if name in (b"zTXt", b"iCCP") or (name == b"iTXt" and body.partition(b"\0")[2][:1] == b"\1"):
-        rest = body.partition(b"\0")[2]
-        packed = rest[2:].split(b"\0", 2)[-1] if name == b"iTXt" else rest[1:]
-        try:
-            return rest[name == b"iTXt"] != 0 or len(zlib.decompressobj().decompress(packed, 1 << 20)) == 1 << 20
-        except (zlib.error, IndexError):
-            return True
-    return len(body) != PNG_CHUNK_SIZES.get(name, len(body))
-
-
-class Png:
-    def __init__(self, data: bytes) -> None:
-        self.parts: dict[bytes, bytearray] = defaultdict(bytearray)
-        at, order, self.odd = 8, [b""], False
-        while order[-1] != b"IEND":
-            end = at + 8 + big_endian(data[at : at + 4])
-            name = data[at + 4 : at + 8]
-            require(end + 4 <= len(data) and name.isalpha())
-            require(zlib.crc32(data[at + 4 : end]) == big_endian(data[end : end + 4]))
-            self.parts[name] += data[at + 8 : end]
-            self.odd |= is_odd_chunk(name, data[at + 8 : end])
-            order += [name] * (name != order[-1])
-            at = end + 4
-        header = bytes(self.parts[b"IHDR"])
-        self.width, self.height = big_endian(header[:4]), big_endian(header[4:8])
-        self.depth, self.colour, compression, filtering, self.interlaced = header[8:]
-        self.channels, depths = PNG_KINDS[self.colour]
-        require(order[1] == b"IHDR" and order.count(b"IDAT") == 1 and self.depth in depths and self.interlaced < 2)
-        require(not compression and not filtering and (self.colour != 3 or 0 < len(self.parts[b"PLTE"]) <= 768))
-        require(all(name in (b"IHDR", b"PLTE", b"IDAT", b"IEND") for name in order if name[:1].isupper()))
-        require(len(self.parts[b"PLTE"]) % 3 == 0 and b"PLTE" not in order[order.index(b"IDAT") :])
-        check_size(self.width, self.height)
-        if self.colour in (0, 2) and b"tRNS" in order and len(self.parts[b"tRNS"]) != 2 * self.channels:
-            self.odd, self.parts[b"tRNS"] = True, bytearray()
-
-    def bands(self) -> Iterator[tuple[range, range, bytes, list[bytes]]]:
-        """Inflate a band at a time, never past the declared size: its columns, rows, filters and filtered rows."""
-        inflater, pending = zlib.decompressobj(), bytes(self.parts[b"IDAT"])
-        for x, y, across, down in ADAM7 if self.interlaced else [(0, 0, 1, 1)]:
-            columns, rows = range(x, self.width, across), range(y, self.height, down)
-            size = 1 + (len(columns) * self.channels * self.depth + 7) // 8
-            tall = max(64, min(len(columns), 1024, (16 << 20) // size))
-            for top in range(0, len(rows) if columns else 0, tall):
-                band = rows[top : top + tall]
-                raw = inflater.decompress(pending, size * len(band))
-                pending = inflater.unconsumed_tail
-                require(len(raw) == size * len(band) and max(raw[::size]) <= 4)
-                yield columns, band, raw[::size], [raw[at + 1 : at + size] for at in range(0, len(raw), size)]
-        require(not inflater.decompress(pending, 1) and inflater.eof)
-
-    def decode(self, job: Job) -> Raster:
-        step = max(1, self.channels * self.depth // 8)
-        key = bytes(self.parts[b"tRNS"]) if self.colour in (0, 2) else b""
-        wanted = range(0, step, 2 if self.depth == 16 and not key else 1)  # low bytes matter only to a colour key
-        planes = [bytearray(self.width * self.height) for _ in wanted]
-        above: list[bytes] = []
-        for columns, band, filters, rows in self.bands():
-            if band.start < band.step:
-                above = [bytes(len(rows[0]) // step)] * len(planes)
-            for n, byte in enumerate(wanted):
-                job.check()
-                done = unfilter(above[n], [row[byte::step] for row in rows], filters)
-                above[n] = done[-1]
-                for y, row in zip(band, done):
-                    span = slice(y * self.width + columns.start, (y + 1) * self.width, columns.step)
-                    planes[n][span] = unpack_bits(row, self.depth, len(columns))
-        return Raster(self.width, self.height, self.colours([bytes(planes.pop(0)) for _ in wanted], key))
-
-    def colours(self, planes: list[bytes], key: bytes) -> list[bytes]:
-        if self.colour == 3:
-            palette, alpha = self.parts[b"PLTE"].ljust(768, b"\0"), self.parts[b"tRNS"][:256]
-            tables = [palette[n::3] for n in range(3)] + [alpha.ljust(256, b"\xff")] * bool(alpha)
-            return [planes[0].translate(table) for table in tables]
-        if key:
-            opaque = 0
-            for plane, value in zip(planes, key if self.depth == 16 else key[1::2]):
-                opaque |= little_endian(plane.translate(bytes(255 * (byte != value) for byte in range(256))))
-            planes = [*planes[:: 2 if self.depth == 16 else 1], opaque.to_bytes(len(planes[0]), "little")]
-        if self.depth < 8:
-            planes[0] = planes[0].translate(bytes(min(255, n * 255 // (2**self.depth - 1)) for n in range(256)))
-        return planes if self.channels > 2 else [planes[0], planes[0], *planes]
-
-
-def flatten(image: Raster) -> Raster:
-    """Lay a picture on white, or on dark grey if it is mostly pale marks on nothing."""
-    planes, alpha = image.planes[:3], b"".join(image.planes[3:])
-    if alpha.count(255) == len(alpha):
-        return image._replace(planes=planes)
-    step = len(alpha) // 5000 | 1
-    pixels = zip(*(plane[::step] for plane in image.planes))
-    visible = [(3 * r + 6 * g + b) / 10 for r, g, b, cover in pixels if cover > 127]
-    pale = 2 * sum(value > 170 for value in visible) > len(visible)
-    ground = 48 if pale and alpha.count(0) > len(alpha) / 3 else 255
-    blends = [bytes((value * a + ground * (255 - a) + 127) // 255 for value in range(256)) for a in range(256)]
-    flat = [bytearray(plane) for plane in planes]
-    for at in range(0, len(alpha), 128):
-        cover = alpha[at : at + 128]
-        even = cover.count(cover[0]) == len(cover)
-        for plane in flat if not even or cover[0] < 255 else ():
-            part = plane[at : at + 128]
-            if even:
-                plane[at : at + 128] = part.translate(blends[cover[0]])
-            else:
-                plane[at : at + 128] = map(getitem, map(blends.__getitem__, cover), part)
-    return image._replace(planes=list(map(bytes, flat)))
-
-
-def decode_bmp(data: bytes) -> Raster:
-    start, header = little_endian(data[10:14]), little_endian(data[14:18])
-    width, height = (int.from_bytes(data[at : at + 4], "little", signed=True) for at in (18, 22))
-    depth, packing = little_endian(data[28:30]), little_endian(data[30:34])
-    if header < 40 or packing not in (0, 3):
-        raise Refusal("this kind of BMP can't be shown; save it as PNG")
-    check_size(width, abs(height))
-    size = (width * depth + 31) // 32 * 4
-    require(depth in (1, 4, 8, 16, 24, 32) and start + size * abs(height) <= len(data))
-    rows = chunks(data[start : start + size * abs(height)], size)[:: -1 if height > 0 else 1]
-    if depth <= 8:
-        palette = data[14 + header : start][:1024].ljust(1024, b"\0")
-        indexes = b"".join(unpack_bits(row, depth, width) for row in rows)
-        return Raster(width, abs(height), [indexes.translate(palette[n::4]) for n in (2, 1, 0)])
-    pixels, step, planes = b"".join(row[: width * depth // 8] for row in rows), depth // 8, []
-    usual = (0x7C00, 0x3E0, 0x1F) if depth == 16 else (0xFF0000, 0xFF00, 0xFF)
-    masks = list(map(little_endian, chunks(data[54:70], 4))) if packing else usual
-    for mask in masks[: 4 if header >= 56 and masks[-1] else 3]:
-        require(0 < mask < 1 << depth)
-        shift = max((mask & -mask).bit_length() - 1, mask.bit_length() - 8)
-        field = (little_endian(pixels) >> shift).to_bytes(len(pixels), "little")[::step]
-        planes.append(field.translate(bytes((n & mask >> shift) * 255 // (mask >> shift) for n in range(256))))
-    return flatten(Raster(width, abs(height), planes if any(planes[-1]) else planes[:3]))  # many leave alpha at zero
-
-
-def gif_size(data: bytes) -> tuple[int, int]:
-    """Walk every block to the trailer, and count the pixels that the first frame's codes stand for."""
-    width, height, frames = little_endian(data[6:8]), little_endian(data[8:10]), 0
-    check_size(width, height)
-    at = 13 + (6 << (data[10] & 7) if data[10] & 128 else 0)
-    while data[at] != 0x3B:
-        require(data[at] in (0x21, 0x2C))
-        frame, body = data[at + 1 : at + 10] if data[at] == 0x2C else b"", bytearray()
-        at += 11 + (6 << (frame[8] & 7) if frame[8] & 128 else 0) if frame else 2
-        depth = data[at - 1]
-        while data[at]:
-            body += data[at + 1 : at + 1 + data[at]]
-            at += data[at] + 1
-        at += 1
-        if frame:
-            x, y, wide, tall = map(little_endian, chunks(frame[:8], 2))
-            require(0 < wide <= width - x and 0 < tall <= height - y and 1 < depth <= 8)
-            require(frames or lzw_length(body, depth) >= wide * tall)
-            frames += 1
-    require(frames)
-    return width, height
-
-
-def lzw_length(codes: bytearray, depth: int) -> int:
-    clear, lengths = 1 << depth, [1] * ((1 << depth) + 2)
-    at = total = last = 0
-    while at + (bits := min(12, len(lengths).bit_length())) <= 8 * len(codes):
-        code = little_endian(codes[at >> 3 : (at >> 3) + 3]) >> (at & 7) & (1 << bits) - 1
-        at += bits
-        if code == clear + 1:
-            break
-        if code == clear:
-            lengths, last = lengths[: clear + 2], 0
-            continue
-        if last and len(lengths) < 4096:
-            lengths.append(last + 1)
-        last = lengths[code]
-        total += last
-    return total
-
-
-def webp_size(data: bytes) -> tuple[int, int]:
-    """Check the container and the frame headers; the compressed pixels themselves are not decoded."""
-    at, end, sizes = 12, 8 + little_endian(data[4:8]), []
-    require(end <= len(data))
-    while at < end:
-        name, size, body = data[at : at + 4], little_endian(data[at + 4 : at + 8]), data[at + 8 : at + 18]
-        require(at + 8 + size <= end)
-        if name == b"VP8X":
-            sizes.append((little_endian(body[4:7]) + 1, little_endian(body[7:10]) + 1))
-        elif name == b"VP8L":
-            require(body[0] == 0x2F and body[4] < 32)
-            sizes.append(((little_endian(body[1:5]) & 0x3FFF) + 1, (little_endian(body[1:5]) >> 14 & 0x3FFF) + 1))
-        elif name == b"VP8 ":
-            require(body[3:6] == b"\x9d\x01\x2a" and little_endian(body[:3]) >> 5 < size)
-            sizes.append((little_endian(body[6:8]) & 0x3FFF, little_endian(body[8:10]) & 0x3FFF))
-        at += 24 if name == b"ANMF" else 8 + size + size % 2
-    require(len(sizes) > (data[12:16] == b"VP8X"))
-    check_size(*sizes[0])
-    return sizes[0]
-
-
-def shrink_rows(rows: Sequence[bytes], count: int) -> bytes:
-    """Average rows into `count` rows, by area. Even and odd bytes are worked on apart, as 16-bit lanes."""
-    if count == len(rows):
-        return b"".join(rows)
-    size, total, result = len(rows[0]), len(rows), []
-    mask, half = little_endian(b"\xff\0" * (size // 2 + 1)), little_endian(b"\x80\0" * (size // 2 + 1))
-    even = odd = half
-    done = 0  # in 256ths of a new row
-    for y, row in enumerate(rows, 1):
-        packed, reach = little_endian(row), 256 * y * count // total
-        evens, odds = packed & mask, packed >> 8 & mask
-        while done < reach:
-            weight = min(reach, (done | 255) + 1) - done
-            even, odd, done = even + weight * evens, odd + weight * odds, done + weight
-            if not done & 255:
-                result.append((even >> 8 & mask | odd & mask << 8).to_bytes(size, "little"))
-                even = odd = half
-    return b"".join(result)
+def split_every(data: bytes, size: int) -> list[bytes]:
+    return [data[at : at + size] for at in range(0, len(data), size)]
 
 
 def columns_of(plane: bytes, width: int) -> list[bytes]:
     return [plane[x::width] for x in range(width)]
 
 
-def resize(image: Raster, width: int, height: int) -> Raster:
-    @cache  # the three planes of a grey picture are one
-    def shrunk(plane: bytes) -> bytes:
-        plane = shrink_rows(chunks(plane, image.width), height)
-        if width == image.width:
-            return plane
-        return b"".join(columns_of(shrink_rows(columns_of(plane, image.width), width), height))
-
-    return Raster(width, height, list(map(shrunk, image.planes)))
+def interleave(planes: Sequence[bytes]) -> bytes:
+    """The first byte of each plane, then the second of each, and so on."""
+    mixed = bytearray(len(planes) * len(planes[0]))
+    for at, plane in enumerate(planes):
+        mixed[at :: len(planes)] = plane
+    return bytes(mixed)
 
 
-class Palette(dict[int, int]):
-    """Up to 256 colours fitted to a picture by splitting boxes of colour; maps a 15-bit colour to its index."""
-
-    def __init__(self, image: Raster) -> None:
-        planes = [plane[:: len(plane) // 120_000 | 1] for plane in image.planes]
-        keys = self.keys_of(planes)
-        examples = dict(zip(keys, zip(*planes)))
-        boxes = {1: [(*examples[key], math.sqrt(count)) for key, count in Counter(keys).items()]}
-        surveys, self.cuts = {1: self.survey(boxes[1])}, dict[int, tuple[int, float]]()
-        while len(surveys) < 256 and max(surveys.values())[0] > 1e-3:
-            node = max(surveys, key=surveys.__getitem__)
-            _, axis, mean = surveys.pop(node)
-            self.cuts[node] = axis, mean[axis]
-            for side in (0, 1):
-                boxes[2 * node + side] = [cell for cell in boxes[node] if (cell[axis] > mean[axis]) == side]
-                surveys[2 * node + side] = self.survey(boxes[2 * node + side])
-        leaves = sorted(surveys, key=lambda node: sum(surveys[node][2]))
-        self.indexes, self.examples = {node: index for index, node in enumerate(leaves)}, examples
-        self.colours = bytes(round(value) for node in leaves for value in surveys[node][2])
-
-    @staticmethod
-    def survey(cells: Sequence[Sequence[float]]) -> tuple[float, int, list[float]]:
-        """A box's squared error along its widest axis, that axis, and its mean colour."""
-        weight = sum(cell[3] for cell in cells)
-        mean = [sum(cell[axis] * cell[3] for cell in cells) / weight for axis in range(3)]
-        return *max((sum((cell[n] - mean[n]) ** 2 * cell[3] for cell in cells), n) for n in range(3)), mean
-
-    @staticmethod
-    def keys_of(planes: Sequence[bytes]) -> array[int]:
-        red, green, blue = (lanes(plane.translate(bit_field(3, 5))) for plane in planes)
-        return lanes_as_array(red << 10 | green << 5 | blue, "H", len(planes[0]))
-
-    def __missing__(self, key: int) -> int:
-        node, colour = 1, self.examples.get(key) or [8 * (key >> shift & 31) + 4 for shift in (10, 5, 0)]
-        while node in self.cuts:
-            axis, middle = self.cuts[node]
-            node = 2 * node + (colour[axis] > middle)
-        return self.setdefault(key, self.indexes[node])
+def unpack_bits(row: bytes, depth: int, width: int) -> bytes:
+    """A byte for each sample of a row in which a sample may take only 1, 2 or 4 bits."""
+    if depth >= 8:
+        return row[:width]
+    shifts = range(8 - depth, -1, -depth)
+    return interleave([row.translate(bit_field(shift, depth)) for shift in shifts])[:width]
 
 
-def encode_png(image: Raster, palette: Palette | None = None) -> bytes:
-    def chunk(name: bytes, body: bytes) -> bytes:
-        return len(body).to_bytes(4, "big") + name + body + zlib.crc32(name + body).to_bytes(4, "big")
-
-    if palette is None:  # filter Up, on all bytes at once: the high bits are handled apart so that no borrow spreads
-        pixels, size = interleave(image.planes), 3 * image.width
-        rows, above, high = (
-            little_endian(pixels),
-            little_endian(bytes(size) + pixels[:-size]),
-            little_endian(b"\x80" * len(pixels)),
-        )
-        pixels = (((rows | high) - (above & ~high)) ^ (~(rows ^ above) & high)).to_bytes(len(pixels), "little")
-        colour, filter_type, table = 2, b"\2", b""
-    else:
-        pixels, size = bytes(map(palette.__getitem__, palette.keys_of(image.planes))), image.width
-        colour, filter_type, table = 3, b"\0", chunk(b"PLTE", palette.colours)
-    header = image.width.to_bytes(4, "big") + image.height.to_bytes(4, "big") + bytes([8, colour, 0, 0, 0])
-    body = zlib.compress(filter_type + filter_type.join(chunks(pixels, size)), 6)
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + table + chunk(b"IDAT", body) + chunk(b"IEND", b"")
+def ground_for(image: Raster) -> int:
+    """White, or dark grey for a picture that is mostly pale marks on nothing."""
+    alpha = image.planes[3]
+    step = len(alpha) // 5000 | 1
+    sample = zip(*(plane[::step] for plane in image.planes))
+    brightness = [(3 * red + 6 * green + blue) / 10 for red, green, blue, cover in sample if cover > 127]
+    mostly_pale = sum(value > 170 for value in brightness) > len(brightness) / 2
+    much_is_clear = alpha.count(0) > len(alpha) / 3
+    return DARK_GREY if mostly_pale and much_is_clear else WHITE
 
 
-def strips(image: Raster, spans: Iterable[tuple[int, int]]) -> Raster:
-    rows = [slice(top * image.width, bottom * image.width) for top, bottom in spans]
-    planes = [b"".join(plane[part] for part in rows) for plane in image.planes]
-    return Raster(image.width, len(planes[0]) // image.width, planes)
+def flatten(image: Raster) -> Raster:
+    """The picture without alpha, laid on a plain ground."""
+    colours = image.planes[:3]
+    alpha = b"".join(image.planes[3:])
+    if alpha.count(255) == len(alpha):
+        return image._replace(planes=colours)
+    ground = ground_for(image)
+    blends = [  # for each alpha, a table from a sample to its blend with the ground
+        bytes((value * cover + ground * (255 - cover) + 127) // 255 for value in range(256)) for cover in range(256)
+    ]
+    flat = [bytearray(plane) for plane in colours]
+    for at in range(0, len(alpha), BLEND_STRETCH):
+        stretch = slice(at, at + BLEND_STRETCH)
+        covers = alpha[stretch]
+        if covers.count(covers[0]) < len(covers):
+            for plane in flat:
+                plane[stretch] = map(getitem, map(blends.__getitem__, covers), plane[stretch])
+        elif covers[0] < 255:
+            for plane in flat:
+                plane[stretch] = plane[stretch].translate(blends[covers[0]])
+    return image._replace(planes=[bytes(plane) for plane in flat])
+
+
+def shrink_rows(rows: Sequence[bytes], count: int) -> bytes:
+    """Average rows into `count` rows, by area. Even and odd bytes are summed apart, so that each has a 16-bit lane."""
+    if count == len(rows):
+        return b"".join(rows)
+    size = len(rows[0])
+    low_bytes = little_endian(b"\xff\0" * (size // 2 + 1))
+    high_bytes = low_bytes << 8
+    halves = little_endian(b"\x80\0" * (size // 2 + 1))  # a sum starts here, so that it is rounded and not cut
+    even_sums = odd_sums = halves
+    new_rows = []
+    filled = 0  # in 256ths of a new row
+    for rows_read, row in enumerate(rows, 1):
+        packed = little_endian(row)
+        evens = packed & low_bytes
+        odds = (packed >> 8) & low_bytes
+        reach = 256 * rows_read * count // len(rows)
+        while filled < reach:  # a row may count towards two new ones
+            weight = min(reach - filled, 256 - filled % 256)
+            even_sums += weight * evens
+            odd_sums += weight * odds
+            filled += weight
+            if filled % 256 == 0:
+                averages = ((even_sums >> 8) & low_bytes) | (odd_sums & high_bytes)
+                new_rows.append(averages.to_bytes(size, "little"))
+                even_sums = odd_sums = halves
+    return b"".join(new_rows)
 
 
 def scaled(image: Raster, scale: float) -> Raster:
-    return resize(image, max(1, int(image.width * scale + 1e-6)), max(1, int(image.height * scale + 1e-6)))
+    """The picture made smaller."""
+    width = max(1, int(image.width * scale + 1e-6))
+    height = max(1, int(image.height * scale + 1e-6))
+
+    @cache  # the three planes of a grey picture are one
+    def shrunk(plane: bytes) -> bytes:
+        lower = shrink_rows(split_every(plane, image.width), height)
+        if width == image.width:
+            return lower
+        on_its_side = shrink_rows(columns_of(lower, image.width), width)
+        return b"".join(columns_of(on_its_side, height))
+
+    return Raster(width, height, [shrunk(plane) for plane in image.planes])
+
+
+def strips(image: Raster, spans: Iterable[tuple[int, int]]) -> Raster:
+    """Some stretches of rows, each from its top to its bottom, as one picture."""
+    parts = [slice(top * image.width, bottom * image.width) for top, bottom in spans]
+    planes = [b"".join(plane[part] for part in parts) for plane in image.planes]
+    return Raster(image.width, len(planes[0]) // image.width, planes)
+
+
+def colour_keys(planes: Sequence[bytes]) -> array[int]:
+    """Each pixel's colour in 15 bits."""
+    red, green, blue = (lanes16(plane.translate(bit_field(3, 5))) for plane in planes)
+    return lanes_as_array(red << 10 | green << 5 | blue, "H", len(planes[0]))
+
+
+class ColourBox(NamedTuple):
+    """Some of a picture's colours. Boxes sort by how much there is to gain from cutting them."""
+
+    error: float  # squared, along its widest axis
+    axis: int  # 0 for red, 1 for green, 2 for blue
+    mean: list[float]
+    cells: list[tuple[Sequence[int], float]]  # each colour with its weight
+
+
+def colour_box(cells: list[tuple[Sequence[int], float]]) -> ColourBox:
+    total = sum(weight for _, weight in cells)
+    mean = []
+    errors = []
+    for axis in range(3):
+        middle = sum(colour[axis] * weight for colour, weight in cells) / total
+        mean.append(middle)
+        errors.append((sum((colour[axis] - middle) ** 2 * weight for colour, weight in cells), axis))
+    error, widest = max(errors)
+    return ColourBox(error, widest, mean, cells)
+
+
+class Palette(dict[int, int]):
+    """Up to 256 colours, fitted to a picture by cutting boxes of colour in two. Maps a 15-bit colour to its index.
+
+    The cuts form a tree in which box n is cut into boxes 2n and 2n + 1.
+    """
+
+    def __init__(self, image: Raster) -> None:
+        sample = [plane[:: len(plane) // 120_000 | 1] for plane in image.planes]
+        keys = colour_keys(sample)
+        self.examples: dict[int, Sequence[int]] = dict(zip(keys, zip(*sample)))
+        self.cuts: dict[int, tuple[int, float]] = {}
+        # The square root keeps a large background from taking the colours that small text needs.
+        boxes = {1: colour_box([(self.examples[key], math.sqrt(count)) for key, count in Counter(keys).items()])}
+        while len(boxes) < 256:
+            node = max(boxes, key=lambda node: boxes[node].error)
+            error, axis, mean, cells = boxes[node]
+            if error <= 1e-3:
+                break
+            del boxes[node]
+            self.cuts[node] = axis, mean[axis]
+            boxes[2 * node] = colour_box([(colour, weight) for colour, weight in cells if colour[axis] <= mean[axis]])
+            boxes[2 * node + 1] = colour_box(
+                [(colour, weight) for colour, weight in cells if colour[axis] > mean[axis]]
+            )
+        dark_to_light = sorted(boxes, key=lambda node: sum(boxes[node].mean))
+        self.indexes = {node: index for index, node in enumerate(dark_to_light)}
+        self.colours = bytes(round(value) for node in dark_to_light for value in boxes[node].mean)
+
+    def __missing__(self, key: int) -> int:
+        colour = self.examples.get(key) or [8 * ((key >> shift) & 31) + 4 for shift in (10, 5, 0)]
+        node = 1
+        while node in self.cuts:
+            axis, middle = self.cuts[node]
+            node = 2 * node + 1 if colour[axis] > middle else 2 * node
+        self[key] = self.indexes[node]
+        return self[key]
+
+
+# ==== png =============================================================================================================
+# Reading and writing PNG. Paragraph numbers are those of its specification.
+
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+GREY = 0
+TRUE_COLOUR = 2
+INDEXED = 3
+COLOUR_TYPES = {  # each with its channels, and the bits that a sample may have
+    GREY: (1, (1, 2, 4, 8, 16)),
+    TRUE_COLOUR: (3, (8, 16)),
+    INDEXED: (1, (1, 2, 4, 8)),
+    4: (2, (8, 16)),  # grey with alpha
+    6: (4, (8, 16)),  # true colour with alpha
+}
+NO_FILTER, SUB, UP, AVERAGE, PAETH = range(5)
+# The passes of an interlaced picture (§8.2): first column, first row, and the steps across and down.
+ADAM7 = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2))
+CRITICAL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
+CHUNK_SIZES = {b"pHYs": 9, b"gAMA": 4, b"cHRM": 32, b"sRGB": 1, b"acTL": 8, b"fcTL": 26}
+MOST_METADATA_BYTES = 1 << 20  # once inflated
+
+
+class Band(NamedTuple):
+    """Some rows of one pass, inflated but still filtered."""
+
+    columns: range
+    rows: range
+    filters: bytes  # one for each row
+    data: list[bytes]
+
+
+def unfilter_diagonals(above: bytes, rows: Sequence[bytes], filters: bytes) -> list[bytes]:
+    """Undo the filters (§9) on one byte of each pixel.
+
+    A pixel depends on its left, upper and upper left neighbours. So those on one anti-diagonal are independent, and
+    are worked out together: each row has a lane, the first being the unfiltered row `above`.
+    """
+    width = len(above)
+    height = len(rows) + 1
+    source = bytes(height).join([above, *rows, b""])  # with this padding, a diagonal is one strided slice
+    stride = width + height - 1
+    result = bytearray(len(source))
+    sub, up, average, paeth = (  # each marks the lanes of the rows that use that filter
+        lanes16(bytes(255 if used == kind else 0 for used in [NO_FILTER, *filters]))
+        for kind in (SUB, UP, AVERAGE, PAETH)
+    )
+    ones = lanes16(b"\1" * height)
+    low_bytes = 255 * ones
+    guards = ones << 11
+
+    def at_least(x: int, y: int) -> int:
+        """A mask of the lanes where x >= y: there the subtraction does not borrow the guard bit."""
+        kept = ((x | guards) - y) & guards
+        return kept - (kept >> 11)
+
+    left = upper = 0
+    for start in range(stride):
+        corner = upper
+        upper = (left << 16) & low_bytes
+        both = left + upper
+        prediction = (left & sub) | (upper & up)
+        if average:
+            prediction |= (both >> 1) & average
+        if paeth:  # the neighbour nearest to left + upper - corner; `a ^ ((a ^ b) & mask)` takes b where mask is set
+            differing = left ^ upper
+            low = left ^ (differing & at_least(left, upper))
+            high = low ^ differing
+            triple = 3 * corner
+            nearest = corner ^ ((corner ^ low) & at_least(triple, both + high))
+            nearest ^= (nearest ^ high) & at_least(both + low, triple)
+            prediction |= nearest & paeth
+        diagonal = slice(start, start + stride * (height - 1) + 1, stride)
+        left = (lanes16(source[diagonal]) + prediction) & low_bytes
+        result[diagonal] = left.to_bytes(2 * height, "little")[::2]
+    padded_width = width + height
+    return [bytes(result[at : at + width]) for at in range(padded_width, len(result), padded_width)]
+
+
+def unfilter(above: bytes, rows: Sequence[bytes], filters: bytes) -> list[bytes]:
+    """Rows that merely repeat the one above, as in blank areas and opaque alpha, are left out of the work."""
+    zeros = bytes(len(above))
+
+    def repeats(y: int) -> bool:
+        if filters[y] in (UP, PAETH):
+            return rows[y] == zeros
+        return filters[y] != AVERAGE and y > 0 and filters[y] == filters[y - 1] and rows[y] == rows[y - 1]
+
+    is_new = [not repeats(y) for y in range(len(rows))]
+    new_rows = list(compress(rows, is_new))
+    new_filters = bytes(compress(filters, is_new))
+    if any(new_filters):
+        new_rows = unfilter_diagonals(above, new_rows, new_filters)
+    distinct = [above, *new_rows]
+    return [distinct[new_so_far] for new_so_far in accumulate(is_new)]
+
+
+def is_odd_chunk(name: bytes, body: bytes) -> bool:
+    """Metadata that other readers stumble over. A file that has some is drawn again without it."""
+    after_keyword = body.partition(b"\0")[2]
+    if name in (b"zTXt", b"iCCP"):
+        method = after_keyword[:1]
+        packed = after_keyword[1:]
+    elif name == b"iTXt" and after_keyword.startswith(b"\1"):
+        method = after_keyword[1:2]
+        packed = after_keyword[2:].split(b"\0", 2)[-1]  # past the language and the translated keyword
+    else:
+        return len(body) != CHUNK_SIZES.get(name, len(body))
+    try:
+        inflated = zlib.decompressobj().decompress(packed, MOST_METADATA_BYTES)
+    except zlib.error:
+        return True
+    return method != b"\0" or len(inflated) == MOST_METADATA_BYTES
+
+
+def png_chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The name and body of each chunk, up to the last one."""
+    at = len(PNG_SIGNATURE)
+    name = b""
+    while name != b"IEND":
+        name = data[at + 4 : at + 8]
+        end = at + 8 + big_endian(data[at : at + 4])
+        require(end + 4 <= len(data) and name.isalpha())
+        require(zlib.crc32(data[at + 4 : end]) == big_endian(data[end : end + 4]))
+        yield name, data[at + 8 : end]
+        at = end + 4
+
+
+class Png:
+    """A PNG file whose structure has been checked. Its pixels are checked as `bands` inflates them."""
+
+    def __init__(self, data: bytes) -> None:
+        self.chunks: dict[bytes, bytearray] = defaultdict(bytearray)  # the bodies of each name, joined
+        self.has_odd_chunk = False
+        order: list[bytes] = []  # chunks of one name that follow each other count once
+        for name, body in png_chunks(data):
+            self.chunks[name] += body
+            self.has_odd_chunk |= is_odd_chunk(name, body)
+            if order[-1:] != [name]:
+                order.append(name)
+        header = bytes(self.chunks[b"IHDR"])
+        self.width = big_endian(header[:4])
+        self.height = big_endian(header[4:8])
+        self.depth, self.colour_type, compression, filtering, self.interlaced = header[8:]
+        self.channels, depths = COLOUR_TYPES[self.colour_type]
+        require(self.depth in depths and compression == filtering == 0 and self.interlaced < 2)
+        self.check_chunks(order)
+        check_size(self.width, self.height)
+        self.clear_colour = b""  # where there is no alpha, one colour may stand for "transparent"
+        if self.colour_type in (GREY, TRUE_COLOUR) and b"tRNS" in order:
+            if len(self.chunks[b"tRNS"]) == 2 * self.channels:
+                self.clear_colour = bytes(self.chunks[b"tRNS"])
+            else:
+                self.has_odd_chunk = True
+
+    def check_chunks(self, order: Sequence[bytes]) -> None:
+        require(order[0] == b"IHDR" and order.count(b"IDAT") == 1)
+        require(all(name in CRITICAL_CHUNKS for name in order if name[:1].isupper()))
+        palette = self.chunks[b"PLTE"]
+        require(len(palette) % 3 == 0 and b"PLTE" not in order[order.index(b"IDAT") :])
+        require(self.colour_type != INDEXED or 0 < len(palette) <= 3 * 256)
+
+    def bands(self) -> Iterator[Band]:
+        """Inflate a band at a time, and never past the size that the header declares."""
+        inflater = zlib.decompressobj()
+        pending = bytes(self.chunks[b"IDAT"])
+        passes = ADAM7 if self.interlaced else [(0, 0, 1, 1)]
+        for first_column, first_row, across, down in passes:
+            columns = range(first_column, self.width, across)
+            rows = range(first_row, self.height, down)
+            if not columns:
+                continue
+            row_size = 1 + (len(columns) * self.channels * self.depth + 7) // 8  # the first byte names its filter
+            height = max(64, min(len(columns), 1024, (16 << 20) // row_size))  # diagonals suit a square band best
+            for top in range(0, len(rows), height):
+                band_rows = rows[top : top + height]
+                raw = inflater.decompress(pending, row_size * len(band_rows))
+                pending = inflater.unconsumed_tail
+                filters = raw[::row_size]
+                require(len(raw) == row_size * len(band_rows) and max(filters) <= PAETH)
+                data = [raw[at + 1 : at + row_size] for at in range(0, len(raw), row_size)]
+                yield Band(columns, band_rows, filters, data)
+        require(not inflater.decompress(pending, 1) and inflater.eof)
+
+    def check_pixels(self) -> None:
+        for _ in self.bands():
+            pass
+
+    def decode(self, job: Job) -> Raster:
+        pixel_size = max(1, self.channels * self.depth // 8)
+        skip_low_bytes = self.depth == 16 and not self.clear_colour
+        offsets = range(0, pixel_size, 2 if skip_low_bytes else 1)  # of the bytes that are wanted from each pixel
+        planes = [bytearray(self.width * self.height) for _ in offsets]
+        rows_above: list[bytes] = []
+        for band in self.bands():
+            starts_a_pass = band.rows.start < band.rows.step
+            if starts_a_pass:
+                rows_above = [bytes(len(band.data[0]) // pixel_size)] * len(planes)
+            for number, offset in enumerate(offsets):
+                job.check()
+                rows = unfilter(rows_above[number], [row[offset::pixel_size] for row in band.data], band.filters)
+                rows_above[number] = rows[-1]
+                for y, row in zip(band.rows, rows):
+                    span = slice(y * self.width + band.columns.start, (y + 1) * self.width, band.columns.step)
+                    planes[number][span] = unpack_bits(row, self.depth, len(band.columns))
+        samples = [bytes(planes.pop(0)) for _ in offsets]  # each is freed as it is copied
+        return Raster(self.width, self.height, self.colours(samples))
+
+    def colours(self, planes: list[bytes]) -> list[bytes]:
+        """From the samples as they are stored to red, green, blue and perhaps alpha."""
+        if self.colour_type == INDEXED:
+            palette = self.chunks[b"PLTE"].ljust(3 * 256, b"\0")
+            tables = [palette[channel::3] for channel in range(3)]
+            if alphas := self.chunks[b"tRNS"][:256]:
+                tables.append(alphas.ljust(256, b"\xff"))
+            return [planes[0].translate(table) for table in tables]
+        if self.clear_colour:
+            planes = self.with_alpha(planes)
+        if self.depth < 8:
+            brightest = 2**self.depth - 1
+            planes[0] = planes[0].translate(bytes(min(255, value * 255 // brightest) for value in range(256)))
+        if self.channels > 2:
+            return planes
+        grey, *alpha = planes
+        return [grey, grey, grey, *alpha]
+
+    def with_alpha(self, planes: list[bytes]) -> list[bytes]:
+        """A pixel is opaque if any of its bytes differs from the clear colour's."""
+        clear_bytes = self.clear_colour if self.depth == 16 else self.clear_colour[1::2]
+        opaque = 0
+        for plane, clear in zip(planes, clear_bytes):
+            opaque |= little_endian(plane.translate(bytes(0 if value == clear else 255 for value in range(256))))
+        high_bytes = planes[::2] if self.depth == 16 else planes
+        return [*high_bytes, opaque.to_bytes(len(planes[0]), "little")]
+
+
+def png_chunk(name: bytes, body: bytes) -> bytes:
+    return len(body).to_bytes(4, "big") + name + body + zlib.crc32(name + body).to_bytes(4, "big")
+
+
+def filter_up(pixels: bytes, row_size: int) -> bytes:
+    """Each byte less the one above it. The high bits are handled apart, so that no borrow spreads to the next lane."""
+    rows = little_endian(pixels)
+    above = little_endian(bytes(row_size) + pixels[:-row_size])
+    high_bits = little_endian(b"\x80" * len(pixels))
+    differences = (rows | high_bits) - (above & ~high_bits)
+    differences ^= ~(rows ^ above) & high_bits
+    return differences.to_bytes(len(pixels), "little")
+
+
+def encode_png(image: Raster, palette: Palette | None = None) -> bytes:
+    if palette is None:
+        colour_type = TRUE_COLOUR
+        row_size = 3 * image.width
+        row_filter = bytes([UP])
+        pixels = filter_up(interleave(image.planes), row_size)
+    else:
+        colour_type = INDEXED
+        row_size = image.width
+        row_filter = bytes([NO_FILTER])
+        pixels = bytes(map(palette.__getitem__, colour_keys(image.planes)))
+    header = image.width.to_bytes(4, "big") + image.height.to_bytes(4, "big") + bytes([8, colour_type, 0, 0, 0])
+    parts = [PNG_SIGNATURE, png_chunk(b"IHDR", header)]
+    if palette is not None:
+        parts.append(png_chunk(b"PLTE", palette.colours))
+    rows = row_filter + row_filter.join(split_every(pixels, row_size))
+    parts += [png_chunk(b"IDAT", zlib.compress(rows, 6)), png_chunk(b"IEND", b"")]
+    return b"".join(parts)
+
+
+# ==== other pictures ==================================================================================================
+# BMP is decoded, since no model takes it. GIF and WebP are only checked and measured.
+
+BMP_PLAIN = 0
+BMP_BIT_FIELDS = 3
+GIF_EXTENSION = 0x21
+GIF_FRAME = 0x2C
+GIF_END = 0x3B
+LZW_MOST_BITS = 12
+
+
+def bmp_channel(pixels: bytes, pixel_size: int, mask: int) -> bytes:
+    """The bits of each pixel that a mask picks, stretched to a byte."""
+    require(0 < mask < 1 << 8 * pixel_size)
+    lowest_bit = (mask & -mask).bit_length() - 1
+    shift = max(lowest_bit, mask.bit_length() - 8)
+    brightest = mask >> shift
+    values = (little_endian(pixels) >> shift).to_bytes(len(pixels), "little")[::pixel_size]
+    return values.translate(bytes((value & brightest) * 255 // brightest for value in range(256)))
+
+
+def decode_bmp(data: bytes) -> Raster:
+    pixels_start = little_endian(data[10:14])
+    header_size = little_endian(data[14:18])
+    width = int.from_bytes(data[18:22], "little", signed=True)
+    signed_height = int.from_bytes(data[22:26], "little", signed=True)
+    depth = little_endian(data[28:30])
+    packing = little_endian(data[30:34])
+    if header_size < 40 or packing not in (BMP_PLAIN, BMP_BIT_FIELDS):
+        raise Refusal("this kind of BMP can't be shown; save it as PNG")
+    height = abs(signed_height)
+    check_size(width, height)
+    row_size = (width * depth + 31) // 32 * 4
+    pixels_end = pixels_start + row_size * height
+    require(depth in (1, 4, 8, 16, 24, 32) and pixels_end <= len(data))
+    rows = split_every(data[pixels_start:pixels_end], row_size)
+    if signed_height > 0:  # the bottom row comes first
+        rows.reverse()
+    if depth <= 8:
+        palette = data[14 + header_size : pixels_start][:1024].ljust(1024, b"\0")  # blue, green, red, unused
+        indexes = b"".join(unpack_bits(row, depth, width) for row in rows)
+        return Raster(width, height, [indexes.translate(palette[channel::4]) for channel in (2, 1, 0)])
+    if packing == BMP_BIT_FIELDS:
+        masks = [little_endian(mask) for mask in split_every(data[54:70], 4)]
+        if header_size < 56 or not masks[-1]:  # it has no alpha
+            masks = masks[:3]
+    else:
+        masks = [0x7C00, 0x3E0, 0x1F] if depth == 16 else [0xFF0000, 0xFF00, 0xFF]
+    pixels = b"".join(row[: width * depth // 8] for row in rows)
+    planes = [bmp_channel(pixels, depth // 8, mask) for mask in masks]
+    if not any(planes[-1]):  # many programs leave alpha at zero, and mean opaque
+        planes = planes[:3]
+    return flatten(Raster(width, height, planes))
+
+
+def gif_palette_size(flags: int) -> int:
+    has_palette = flags & 0x80
+    return 6 << (flags & 7) if has_palette else 0
+
+
+def gif_blocks(data: bytes, at: int) -> tuple[bytes, int]:
+    """A run of blocks that each start with their length: their content, and where the run ends."""
+    content = bytearray()
+    while size := data[at]:
+        content += data[at + 1 : at + 1 + size]
+        at += 1 + size
+    return bytes(content), at + 1
+
+
+def lzw_length(codes: bytes, depth: int) -> int:
+    """How many pixels a GIF frame's codes stand for."""
+    clear = 1 << depth
+    stop = clear + 1
+    lengths = [1] * (stop + 1)  # of what each code stands for
+    at = total = previous = 0
+    while True:
+        bits = min(LZW_MOST_BITS, len(lengths).bit_length())
+        code = (little_endian(codes[at // 8 : at // 8 + 3]) >> at % 8) & ((1 << bits) - 1)
+        at += bits
+        if code == stop or at > 8 * len(codes):
+            return total
+        if code == clear:
+            del lengths[stop + 1 :]
+            previous = 0
+            continue
+        if previous and len(lengths) < 1 << LZW_MOST_BITS:
+            lengths.append(previous + 1)
+        previous = lengths[code]
+        total += previous
+
+
+def gif_size(data: bytes) -> tuple[int, int]:
+    """Walk every block to the end, and count the pixels of the first frame."""
+    width = little_endian(data[6:8])
+    height = little_endian(data[8:10])
+    check_size(width, height)
+    at = 13 + gif_palette_size(data[10])
+    frames = 0
+    while data[at] != GIF_END:
+        if data[at] == GIF_EXTENSION:
+            _, at = gif_blocks(data, at + 2)
+            continue
+        require(data[at] == GIF_FRAME)
+        left, top, frame_width, frame_height = map(little_endian, split_every(data[at + 1 : at + 9], 2))
+        at += 10 + gif_palette_size(data[at + 9])
+        depth = data[at]
+        codes, at = gif_blocks(data, at + 1)
+        require(0 < frame_width <= width - left and 0 < frame_height <= height - top and 1 < depth <= 8)
+        require(frames or lzw_length(codes, depth) >= frame_width * frame_height)
+        frames += 1
+    require(frames)
+    return width, height
+
+
+def webp_size(data: bytes) -> tuple[int, int]:
+    """Check the container and the frame headers; the compressed pixels themselves are not decoded."""
+    side_bits = 0x3FFF
+    end = 8 + little_endian(data[4:8])
+    require(end <= len(data))
+    sizes = []
+    at = 12
+    while at < end:
+        name = data[at : at + 4]
+        size = little_endian(data[at + 4 : at + 8])
+        head = data[at + 8 : at + 18]
+        require(at + 8 + size <= end)
+        if name == b"VP8X":  # the canvas
+            sizes.append((little_endian(head[4:7]) + 1, little_endian(head[7:10]) + 1))
+        elif name == b"VP8L":  # a lossless frame
+            require(head[0] == 0x2F and head[4] < 32)
+            packed = little_endian(head[1:5])
+            sizes.append(((packed & side_bits) + 1, ((packed >> 14) & side_bits) + 1))
+        elif name == b"VP8 ":  # a lossy frame
+            require(head[3:6] == b"\x9d\x01\x2a" and little_endian(head[:3]) >> 5 < size)
+            sizes.append((little_endian(head[6:8]) & side_bits, little_endian(head[8:10]) & side_bits))
+        at += 24 if name == b"ANMF" else 8 + size + size % 2  # a frame of an animation holds chunks of its own
+    has_canvas = data[12:16] == b"VP8X"
+    require(len(sizes) >= (2 if has_canvas else 1))
+    check_size(*sizes[0])
+    return sizes[0]
+
+
+# ==== jpeg ============================================================================================================
+# Reading a JPEG as far as its coefficients. Paragraph numbers are those of ITU-T T.81.
+#
+# Each component (brightness, and two of colour) is cut into blocks of 8×8 samples, stored as 64 coefficients: the DC
+# one is the block's level, and the 63 AC ones its detail. A *unit* holds the blocks of all components for one patch.
+
+MOST_SCANS = 32
+START_OF_BASELINE = 0xC0
+START_OF_PROGRESSIVE = 0xC2
+HUFFMAN_TABLES = 0xC4
+END_OF_IMAGE = 0xD9
+START_OF_SCAN = 0xDA
+STEP_TABLES = 0xDB
+RESTART_INTERVAL = 0xDD
+FIRST_METADATA = 0xE0
+EXIF = 0xE1
+ADOBE = 0xEE
+COMMENT = 0xFE
+ORIENTATION_TAG = 0x112
+
+# For each value of the next 16 bits: how many of them to take, the run of zeros, and the value that ends it.
+# Where the value's bits lie beyond those 16: minus the code's length, the run, and the value's size.
+HuffmanLookup = list[tuple[int, int, int]]
+
+
+class Component(NamedTuple):
+    """One channel of a JPEG."""
+
+    name: int
+    across: int  # how many of its blocks a unit has
+    down: int
+    step_table: int
+
+
+class Frame(NamedTuple):
+    """A JPEG's size, and how its blocks are laid out."""
+
+    width: int
+    height: int
+    components: list[Component]
+    progressive: bool
+
+    @property
+    def unit_shape(self) -> tuple[int, int]:
+        """In blocks of the finest component."""
+        return max(part.across for part in self.components), max(part.down for part in self.components)
+
+    @property
+    def units(self) -> tuple[int, int]:
+        """How many lie across and down the picture."""
+        wide, tall = self.unit_shape
+        return math.ceil(self.width / 8 / wide), math.ceil(self.height / 8 / tall)
+
+    @property
+    def owners(self) -> list[int]:
+        """For each block of a unit, the number of its component."""
+        return [number for number, part in enumerate(self.components) for _ in range(part.across * part.down)]
+
+    def grid(self, component: int) -> tuple[int, int]:
+        """How many blocks of a component lie across and down the picture."""
+        part = self.components[component]
+        wide, tall = self.unit_shape
+        return math.ceil(self.width * part.across / wide / 8), math.ceil(self.height * part.down / tall / 8)
+
+    def block_starts(self, component: int) -> list[int]:
+        """Where each block of a component lies among the coefficients, row by row."""
+        _, across, down, _ = self.components[component]
+        unit = len(self.owners)
+        first = self.owners.index(component)
+        columns, rows = self.grid(component)
+        row_of_units = self.units[0] * unit
+        along_a_row = [64 * (x // across * unit + x % across + first) for x in range(columns)]
+        row_starts = [64 * (y // down * row_of_units + y % down * across) for y in range(rows)]
+        return [row + offset for row in row_starts for offset in along_a_row]
+
+
+class Scan(NamedTuple):
+    """One pass over the blocks. A baseline file has all in one; a progressive one adds coefficients and bits."""
+
+    tables: dict[int, tuple[bytes, bytes]]  # for each component in it, its DC and AC Huffman table
+    first: int  # of the coefficients that it holds
+    last: int
+    refining: bool  # it adds one bit to coefficients that an earlier scan began
+    shift: int  # low bits that are left for later scans
+    interval: int  # units between restart markers, or 0
+    data: bytes
+
+
+def huffman_codes(table: bytes) -> Iterator[tuple[int, int, int]]:
+    """Each symbol of a Huffman table with its code and the code's length (annex C)."""
+    symbols = iter(table[16:])
+    code = 0
+    for length, count in enumerate(table[:16], 1):
+        for symbol in islice(symbols, count):
+            require(code + 1 < 1 << length)
+            yield symbol, code, length
+            code += 1
+        code *= 2
+
+
+def signed_value(bits: int, size: int) -> int:
+    """A leading zero marks a negative value (F.2.2.1)."""
+    if not size or bits >> (size - 1):
+        return bits
+    return bits + 1 - (1 << size)
+
+
+def huffman_lookup(table: bytes) -> HuffmanLookup:
+    no_such_code = (-1 << 40, 0, 1)  # taking that many bits runs off the end, which needs no check of its own
+    lookup = [no_such_code] * 65536
+    for symbol, code, length in huffman_codes(table):
+        run, size = divmod(symbol, 16)
+        if length + size <= 16:
+            entries = [(length + size, run, signed_value(bits, size)) for bits in range(1 << size)]
+        else:
+            entries = [(-length, run, size)]
+        at = code << (16 - length)
+        span = (1 << (16 - length)) // len(entries)
+        for entry in entries:
+            lookup[at : at + span] = [entry] * span
+            at += span
+    return lookup
+
+
+class BitReader:
+    """A stretch of Huffman-coded data. words[n] holds the four bytes from byte n, so any 16 bits take one look-up."""
+
+    def __init__(self, data: bytes) -> None:
+        data = data.replace(b"\xff\0", b"\xff")
+        self.at = 0  # in bits
+        self.end = 8 * len(data)
+        padded = data + bytes(8)
+        shifted = [padded[shift : shift + len(data) + 4] for shift in range(4)]
+        if sys.byteorder == "little":
+            shifted.reverse()
+        self.words = array("I", interleave(shifted))
+
+    def take(self, count: int) -> int:
+        at = self.at
+        self.at += count
+        return (self.words[at >> 3] >> (32 - (at & 7) - count)) & ((1 << count) - 1)
+
+    def symbol(self, lookup: HuffmanLookup) -> tuple[int, int]:
+        """The next run of zeros, and the value that ends it."""
+        taken, run, value = lookup[(self.words[self.at >> 3] >> (16 - (self.at & 7))) & 0xFFFF]
+        self.at += abs(taken)
+        if taken < 0:
+            value = signed_value(self.take(value), value)
+        return run, value
+
+    def read_ac(self, coefficients: array[int], index: int, last: int, lookup: HuffmanLookup, shift: int) -> int:
+        """Read coefficients[index..last] (F.2.2, G.1.2.2). Returns how many of the following blocks are empty."""
+        words = self.words
+        at = self.at
+        while index <= last:  # `symbol`, written out: a photo's time goes here
+            taken, run, value = lookup[(words[at >> 3] >> (16 - (at & 7))) & 0xFFFF]
+            if taken < 0:
+                size = value
+                self.at = at - taken
+                value = signed_value(self.take(size), size)
+                taken = size - taken
+            at += taken
+            if value:
+                coefficients[index + run] = value << shift
+            elif run < 15:  # the end of the block; a run of 15 with no value is just 16 zeros
+                self.at = at
+                return (1 << run) - 1 + self.take(run) if run else 0
+            index += run + 1
+        self.at = at
+        require(index == last + 1)
+        return 0
+
+    def refine_rest(self, coefficients: array[int], first: int, last: int, bit: int) -> None:
+        """Read one more bit for each of coefficients[first..last] that is not zero."""
+        words = self.words
+        at = self.at
+        for index in compress(range(first, last + 1), coefficients[first : last + 1]):
+            if (words[at >> 3] >> (31 - (at & 7))) & 1:
+                coefficients[index] += bit if coefficients[index] > 0 else -bit
+            at += 1
+        self.at = at
+
+    def refine_ac(self, coefficients: array[int], index: int, last: int, lookup: HuffmanLookup, shift: int) -> int:
+        """As `read_ac`, in a refining scan (G.1.2.3). Each coefficient that a run passes gets its next bit."""
+        words = self.words
+        bit = 1 << shift
+        while index <= last:
+            run, sign = self.symbol(lookup)
+            if not sign and run < 15:
+                empty_blocks = (1 << run) - 1 + self.take(run)
+                self.refine_rest(coefficients, index, last, bit)
+                return empty_blocks
+            at = self.at
+            while index <= last:
+                if value := coefficients[index]:
+                    if (words[at >> 3] >> (31 - (at & 7))) & 1:
+                        coefficients[index] = value + bit if value > 0 else value - bit
+                    at += 1
+                elif run:
+                    run -= 1
+                else:
+                    coefficients[index] = sign * bit
+                    break
+                index += 1
+            self.at = at
+            index += 1
+        return 0
+
+    def read_blocks(
+        self,
+        scan: Scan,
+        targets: Iterable[tuple[int, int]],
+        lookups: Mapping[int, tuple[HuffmanLookup, HuffmanLookup]],
+        coefficients: array[int],
+    ) -> None:
+        """Read this stretch into some blocks, each given by where it starts and by its component."""
+        _, first, last, refining, shift, _, _ = scan
+        levels = [0] * 4  # each DC coefficient is stored as its difference from its component's last
+        empty_blocks = 0
+        for start, component in targets:
+            dc_lookup, ac_lookup = lookups[component]
+            if first == 0 and refining:
+                coefficients[start] |= self.take(1) << shift
+            elif first == 0:
+                _, difference = self.symbol(dc_lookup)
+                levels[component] += difference
+                coefficients[start] = levels[component] << shift
+            if empty_blocks:
+                empty_blocks -= 1
+                if refining:
+                    self.refine_rest(coefficients, start + first, start + last, 1 << shift)
+            elif last:
+                read = self.refine_ac if refining else self.read_ac
+                empty_blocks = read(coefficients, start + (first or 1), start + last, ac_lookup, shift)
+        require(self.at <= self.end)
+
+
+def jpeg_segment(marker: int, body: bytes) -> bytes:
+    return bytes([0xFF, marker]) + (len(body) + 2).to_bytes(2, "big") + body
+
+
+def exif_orientation(tiff: bytes) -> int:
+    """From 1, upright, to 8."""
+    number = big_endian if tiff.startswith(b"MM") else little_endian
+    directory = number(tiff[4:8])
+    count = number(tiff[directory : directory + 2])
+    for entry in split_every(tiff[directory + 2 : directory + 2 + 12 * count], 12):
+        if number(entry[:2]) == ORIENTATION_TAG and 1 <= number(entry[8:10]) <= 8:
+            return number(entry[8:10])
+    return 1
+
+
+def read_frame(body: bytes, *, progressive: bool) -> Frame:
+    count = body[5]
+    require(count in (1, 3, 4) and len(body) == 6 + 3 * count)
+    height = big_endian(body[1:3])
+    width = big_endian(body[3:5])
+    check_size(width, height)
+    components = [Component(name, *divmod(shape, 16), table) for name, shape, table in split_every(body[6:], 3)]
+    require(all(1 <= part.across <= 4 and 1 <= part.down <= 4 for part in components))
+    if count == 1:  # a lone component is never interleaved
+        components = [components[0]._replace(across=1, down=1)]
+    frame = Frame(width, height, components, progressive)
+    wide, tall = frame.unit_shape
+    require(len(frame.owners) <= 10 and all(wide % part.across == tall % part.down == 0 for part in components))
+    return frame
+
+
+class Jpeg:
+    """A baseline or progressive JPEG file whose structure has been checked."""
+
+    def __init__(self, data: bytes) -> None:
+        self.frames: list[Frame] = []  # one, once it has been read
+        self.scans: list[Scan] = []
+        self.steps: dict[int, list[int]] = {}  # the quantisation tables: what each coefficient is multiplied by
+        self.huffman_tables: dict[int, bytes] = {}
+        self.adobe_segment = b""  # which says how the colours are to be read
+        self.orientation = 0
+        self.interval = 0
+        essentials = self.read_segments(data)
+        require(self.scans)
+        self.frame = self.frames[0]
+        with_levels = {component for scan in self.scans if scan.first == 0 for component in scan.tables}
+        require(with_levels == set(self.frame.owners))
+        bits = 8 * sum(len(scan.data) for scan in self.scans)
+        require(bits >= self.frame.width * self.frame.height // 64)  # or a tiny file could claim a huge picture
+        self.without_metadata = self.as_file(essentials)
+
+    def as_file(self, segments: bytes) -> bytes:
+        """A whole file with no metadata but the orientation and how its colours are to be read."""
+        opening = b"\xff\xd8"
+        if self.orientation > 1:
+            one_tag = b"Exif\0\0MM\0*\0\0\0\x08\0\1\1\x12\0\3\0\0\0\1\0%c\0\0\0\0\0\0" % self.orientation
+            opening += jpeg_segment(EXIF, one_tag)
+        return opening + self.adobe_segment + segments + b"\xff\xd9"
+
+    def read_segments(self, data: bytes) -> bytes:
+        """Returns those that are not metadata."""
+        next_marker = re.compile(rb"\xff[^\0\xd0-\xd7\xff]")  # not an escaped 0xFF, a restart or padding
+        essentials = []
+        at = 2
+        while (found := next_marker.search(data, at)) and found[0][1] != END_OF_IMAGE:
+            marker = found[0][1]
+            length_at = found.end()
+            at = length_at + big_endian(data[length_at : length_at + 2])
+            require(length_at + 2 <= at <= len(data))
+            body = data[length_at + 2 : at]
+            if marker == START_OF_SCAN:
+                following = next_marker.search(data, at)
+                end = following.start() if following else len(data)
+                self.read_scan(body, data[at:end])
+                at = end
+            else:
+                self.read_segment(marker, body)
+            if marker < FIRST_METADATA:
+                essentials.append(data[found.start() : at])
+        require(found)
+        return b"".join(essentials)
+
+    def read_segment(self, marker: int, body: bytes) -> None:
+        if START_OF_BASELINE <= marker <= START_OF_PROGRESSIVE and body[0] == 8:  # bits a sample
+            require(not self.frames)
+            self.frames.append(read_frame(body, progressive=marker == START_OF_PROGRESSIVE))
+        elif marker == HUFFMAN_TABLES:
+            self.read_huffman_tables(body)
+        elif START_OF_BASELINE <= marker <= 0xCF:
+            raise Refusal("a 12-bit, lossless or arithmetic JPEG can't be shown; save it as an ordinary one")
+        elif marker == STEP_TABLES:
+            self.read_steps(body)
+        elif marker == RESTART_INTERVAL:
+            require(len(body) == 2)
+            self.interval = big_endian(body)
+        elif marker == EXIF and body.startswith(b"Exif\0\0"):
+            self.orientation = self.orientation or exif_orientation(body[6:])
+        elif marker == ADOBE and body.startswith(b"Adobe"):
+            self.adobe_segment = jpeg_segment(marker, body[:12])
+        else:
+            require(marker == COMMENT or FIRST_METADATA <= marker <= 0xEF)
+
+    def read_steps(self, body: bytes) -> None:
+        while body:
+            precision, table = divmod(body[0], 16)
+            size = 1 + precision
+            end = 1 + 64 * size
+            require(size <= 2 and table < 4 and len(body) >= end)
+            self.steps[table] = [big_endian(step) or 1 for step in split_every(body[1:end], size)]
+            body = body[end:]
+
+    def read_huffman_tables(self, body: bytes) -> None:
+        while body:
+            is_ac, number = divmod(body[0], 16)
+            symbols = sum(body[1:17])
+            table = body[1 : 17 + symbols]
+            require(is_ac <= 1 and number < 4 and symbols <= 256 and len(table) == 16 + symbols)
+            require(list(huffman_codes(table)))
+            require(is_ac or max(table[16:]) < 16)
+            self.huffman_tables[body[0]] = table
+            body = body[17 + symbols :]
+
+    def read_scan(self, body: bytes, data: bytes) -> None:
+        frame = self.frames[0]
+        count = body[0]
+        require(0 < count <= 4 and len(body) == 4 + 2 * count and len(self.scans) < MOST_SCANS)
+        first, last, shifts = body[-3:] if frame.progressive else (0, 63, 0)
+        earlier_shift, shift = divmod(shifts, 16)
+        if frame.progressive:
+            only_dc = first == last == 0
+            only_ac = 0 < first <= last < 64 and count == 1
+            require((only_dc or only_ac) and shift < 14)
+        require(earlier_shift in (0, shift + 1))
+        require(all(part.step_table in self.steps for part in frame.components))
+        names = [part.name for part in frame.components]
+        tables = {}
+        for name, numbers in split_every(body[1:-3], 2):
+            dc_number, ac_number = divmod(numbers, 16)
+            dc_table = self.huffman_tables[dc_number] if first == earlier_shift == 0 else b""
+            ac_table = self.huffman_tables[16 + ac_number] if last else b""
+            tables[names.index(name)] = dc_table, ac_table
+        require(len(tables) == count)
+        self.scans.append(Scan(tables, first, last, earlier_shift > 0, shift, self.interval, data))
+
+    def decode(self, job: Job, *, dc_only: bool, only_check: bool = False) -> array[int]:
+        """All coefficients: 64 to a block in zigzag order, unit after unit.
+
+        With `only_check` each unit is decoded over the one before, which takes no memory.
+        """
+        owners = self.frame.owners
+        unit_size = 64 * len(owners)
+        total = unit_size * math.prod(self.frame.units)
+        coefficients = array("h", [0]) * (unit_size if only_check else total)
+        for scan in self.scans:
+            if dc_only and scan.first:
+                continue
+            lookups = {number: (huffman_lookup(dc), huffman_lookup(ac)) for number, (dc, ac) in scan.tables.items()}
+            starts: Sequence[int]
+            if len(lookups) == 1:  # such a scan goes block by block, not unit by unit
+                [component] = lookups
+                starts = self.frame.block_starts(component)
+                members = [(0, component)]
+            else:
+                starts = range(0, total, unit_size)
+                members = [
+                    (64 * at, number) for number in lookups for at, owner in enumerate(owners) if owner == number
+                ]
+            if only_check:
+                starts = bytes(len(starts))
+            stretches = re.split(rb"\xff[\xd0-\xd7]", scan.data)
+            interval = scan.interval or len(starts)
+            for number, at in enumerate(range(0, len(starts), interval)):
+                job.check()
+                targets = ((start + offset, owner) for start in starts[at : at + interval] for offset, owner in members)
+                BitReader(stretches[number]).read_blocks(scan, targets, lookups, coefficients)
+        return coefficients
+
+
+# ==== smaller jpeg ====================================================================================================
+# Two ways from a JPEG's coefficients to fewer bytes: store them more coarsely, or turn them into fewer pixels.
+
+NEXT_BLOCK = b"\x80"  # stands in for a block's DC coefficient among its AC ones, which are signed bytes
+DC_GAP = "%s"  # in a string of bits, where a block's DC coefficient goes
+END_OF_BLOCK = 0x00
+SIXTEEN_ZEROS = 0xF0
+SAMPLED_COEFFICIENTS = 400_000  # from which a file's size is estimated
+MIRRORED = (2, 3, 6, 7)  # the orientations in which rows are reversed, once they lie the right way
+UPSIDE_DOWN = (3, 4, 7, 8)
+
+
+@cache
+def zigzag() -> list[tuple[int, int]]:
+    """The row and column of each coefficient in a block: along the diagonals, back and forth."""
+    cells = [(row, column) for row in range(8) for column in range(8)]
+    return sorted(cells, key=lambda cell: (sum(cell), cell[0] if sum(cell) % 2 else cell[1]))
+
+
+def cosine_sums(terms: Sequence[int]) -> list[int]:
+    """One direction of the inverse cosine transform (A.3.3), in 256ths."""
+    size = len(terms)
+    sums = []
+    for x in range(size):
+        angles = [math.pi / 4] + [(2 * x + 1) * u * math.pi / 2 / size for u in range(1, size)]
+        sums.append(sum(round(128 * math.cos(angle)) * term for angle, term in zip(angles, terms)))
+    return sums
+
+
+def clamped(lanes: int, count: int) -> bytes:
+    """From signed 32-bit lanes in 65,536ths, centred on zero, to samples from 0 to 255."""
+    # Add a half to round, 128 to centre, and 0x40 in the top byte, which then tells of a value below or above range.
+    raw = (lanes + little_endian(b"\0\x80\x80\x40" * count)).to_bytes(4 * count, "little")
+    top_bytes = raw[3::4]
+    not_below = little_endian(top_bytes.translate(bytes(0x40).ljust(256, b"\xff")))
+    too_high = little_endian(top_bytes.translate(bytes(0x41).ljust(256, b"\xff")))
+    return ((little_endian(raw[2::4]) & not_below) | too_high).to_bytes(count, "little")
+
+
+def ycc_to_rgb(*planes: bytes) -> list[bytes]:
+    """JFIF's conversion."""
+    count = len(planes[0])
+    centre = little_endian(b"\x80\0\0\0" * count)
+    luma, blue, red = (little_endian(plane.decode("latin-1").encode("utf-32-le")) - centre for plane in planes)
+    mixes = ((0, 1.402), (-0.344136, -0.714136), (1.772, 0))
+    return [
+        clamped((luma << 16) + round(65536 * of_blue) * blue + round(65536 * of_red) * red, count)
+        for of_blue, of_red in mixes
+    ]
+
+
+def component_rows(jpeg: Jpeg, coefficients: array[int], component: int, size: int) -> list[bytes]:
+    """A component's rows with `size` pixels to a block's side. All its blocks are transformed at once, a lane each."""
+    from struct import pack
+
+    part = jpeg.frame.components[component]
+    starts = jpeg.frame.block_starts(component)
+    signs = little_endian(b"\0\0\0\x80" * len(starts))
+
+    def in_every_block(row: int, column: int) -> int:
+        index = zigzag().index((row, column))
+        values = pack(f"<{len(starts)}i", *map(memoryview(coefficients)[index:].__getitem__, starts))
+        signed_lanes = (little_endian(values) ^ signs) - signs
+        return signed_lanes * jpeg.steps[part.step_table][index]
+
+    rows = [cosine_sums([in_every_block(row, column) for column in range(size)]) for row in range(size)]
+    samples = [[clamped(lanes, len(starts)) for lanes in cosine_sums(column)] for column in zip(*rows)]  # by x, then y
+    wide, tall = jpeg.frame.unit_shape
+    stretch_across = wide // part.across  # colour is often stored at half the size
+    stretch_down = tall // part.down
+    row_size = jpeg.frame.grid(component)[0] * size * stretch_across
+    rows_by_y = []
+    for y in range(size):
+        pixels = interleave([column[y] for column in samples for _ in range(stretch_across)])
+        rows_by_y.append(split_every(pixels, row_size))
+    return [row for block_row in zip(*rows_by_y) for row in block_row for _ in range(stretch_down)]
+
+
+def upright(image: Raster, orientation: int) -> Raster:
+    if orientation > 4:
+        image = Raster(image.height, image.width, [b"".join(columns_of(plane, image.width)) for plane in image.planes])
+    across = -1 if orientation in MIRRORED else 1
+    down = -1 if orientation in UPSIDE_DOWN else 1
+    planes = [b"".join(row[::across] for row in split_every(plane, image.width)[::down]) for plane in image.planes]
+    return image._replace(planes=planes)
+
+
+def jpeg_raster(jpeg: Jpeg, coefficients: array[int], size: int) -> Raster:
+    """The picture at size/8 of its scale. The lowest size×size coefficients of each block are all that it takes."""
+    count = len(jpeg.frame.components)
+    if count == 4:
+        raise Refusal("a CMYK JPEG can't be made this small; save it as RGB")
+    width = math.ceil(jpeg.frame.width * size / 8)
+    height = math.ceil(jpeg.frame.height * size / 8)
+    planes = []
+    for component in range(count):
+        rows = component_rows(jpeg, coefficients, component, size)
+        planes.append(b"".join(row[:width] for row in rows[:height]))
+    stored_as_rgb = jpeg.adobe_segment[15:16] == b"\0"
+    if count == 1:
+        planes *= 3
+    elif not stored_as_rgb:
+        bands = map(ycc_to_rgb, *(split_every(plane, 1 << 16) for plane in planes))  # a band fits the processor's cache
+        planes = [b"".join(parts) for parts in zip(*bands)]
+    return upright(Raster(width, height, planes), jpeg.orientation)
+
+
+def fitted_huffman(counts: Mapping[int, int]) -> bytes:
+    """A Huffman table for these counts of symbols, with codes of at most 16 bits and none that is all ones."""
+    spare = 256  # no symbol: being the rarest, it takes the longest code, which is the one of all ones
+    least_count = 1
+    while True:
+        trees = [(0, [spare])] + [(max(count, least_count), [symbol]) for symbol, count in counts.items()]
+        lengths: Counter[int] = Counter()
+        while len(trees) > 1:
+            trees.sort(reverse=True)
+            left_count, left = trees.pop()
+            right_count, right = trees.pop()
+            lengths.update(left + right)
+            trees.append((left_count + right_count, left + right))
+        if lengths.pop(spare) <= 16:
+            codes_of_length = Counter(lengths.values())
+            symbols = sorted(lengths, key=lengths.__getitem__)
+            return bytes(codes_of_length[length] for length in range(1, 17)) + bytes(symbols)
+        least_count *= 4  # which makes the tree flatter
+
+
+def code_strings(table: bytes) -> dict[int, str]:
+    return {symbol: f"{code:0{length}b}" for symbol, code, length in huffman_codes(table)}
+
+
+def requantised(value: int, old_step: int, new_step: int) -> int:
+    """A coefficient under a coarser step, as a signed byte. Leaning towards zero saves more bits than it costs."""
+    size = min(127, (5 * abs(value) * old_step + 2 * new_step) // (5 * new_step))
+    return size if value >= 0 else -size & 0xFF
+
+
+@cache
+def requantising_table(old_step: int, new_step: int) -> bytes:
+    signed_bytes = [*range(128), *range(-128, 0)]
+    return bytes(requantised(value, old_step, new_step) for value in signed_bytes)
+
+
+def value_bits(value: int) -> str:
+    """The bits that follow a value's Huffman code (F.1.2.1)."""
+    if not value:
+        return ""
+    size = value.bit_length()
+    if value < 0:
+        value += (1 << size) - 1
+    return f"{value:0{size}b}"
+
+
+@cache
+def run_symbols(run: bytes) -> tuple[list[int], str]:
+    """The AC symbols for some zeros and the byte that ends them, and the bits that follow the symbols."""
+    zeros = len(run) - 1
+    if run.endswith(NEXT_BLOCK):
+        return ([END_OF_BLOCK] if zeros else []), DC_GAP
+    bits = value_bits(int.from_bytes(run[-1:], "big", signed=True))
+    sixteens, rest = divmod(zeros, 16)
+    return [SIXTEEN_ZEROS] * sixteens + [rest << 4 | len(bits)], bits
+
+
+class Requantiser:
+    """Writes a JPEG's coefficients again under coarser steps: no transform, and no loss of resolution."""
+
+    def __init__(self, jpeg: Jpeg, coefficients: array[int]) -> None:
+        self.jpeg = jpeg
+        self.coefficients = coefficients
+        self.owners = jpeg.frame.owners
+        self.unit_size = 64 * len(self.owners)
+        self.tables = [part.step_table for part in jpeg.frame.components]  # the first is for brightness
+        self.sample = array("h")
+        stride = self.unit_size * (len(coefficients) // SAMPLED_COEFFICIENTS | 1)
+        for at in range(0, len(coefficients), stride):
+            self.sample += coefficients[at : at + self.unit_size]
+        self.dc_jumps = Counter(map(abs, self.dc_differences(jpeg.steps)))
+
+    def new_steps(self, coarseness: float) -> dict[int, list[int]]:
+        """Fine detail and colour are cut most. An AC step of at least 8 keeps every coefficient within a byte."""
+        least = [1] + [8] * 63
+        steps = {}
+        for table in self.tables:
+            factor = 1 if table == self.tables[0] else 1.2
+            wanted = [round(coarseness * (0.6 + index / 16) * factor) for index in range(64)]
+            steps[table] = [min(255, max(options)) for options in zip(self.jpeg.steps[table], wanted, least)]
+        return steps
+
+    def runs(self, coefficients: array[int], steps: Mapping[int, list[int]]) -> list[bytes]:
+        """The AC coefficients under new steps, as runs of zeros, each with the value that ends it."""
+        block_tables = [self.tables[owner] for owner in self.owners]
+        old_and_new = [pair for table in block_tables for pair in zip(self.jpeg.steps[table], steps[table])]
+        raw = coefficients.tobytes()
+        low_at = 0 if sys.byteorder == "little" else 1
+        values = bytearray(raw[low_at::2])
+        high_bytes = raw[1 - low_at :: 2]
+        sign_bytes = values.translate(bytes(128) + b"\xff" * 128)
+        too_large = (little_endian(sign_bytes) ^ little_endian(high_bytes)).to_bytes(len(values), "little")
+        for at, pair in enumerate(old_and_new):  # nearly all fit a byte, so a table does them
+            values[at :: self.unit_size] = values[at :: self.unit_size].translate(requantising_table(*pair))
+        for found in re.finditer(rb"[^\0]", too_large):
+            at = found.start()
+            values[at] = requantised(coefficients[at], *old_and_new[at % self.unit_size])
+        values[::64] = NEXT_BLOCK * (len(values) // 64)
+        return re.findall(rb"\0*[^\0]", bytes(values[1:]) + NEXT_BLOCK)
+
+    def dc_differences(self, steps: Mapping[int, list[int]]) -> list[int]:
+        ratios = [self.jpeg.steps[table][0] / steps[table][0] for table in self.tables]
+        levels = [0] * len(ratios)
+        differences = []
+        for coefficient, owner in zip(self.coefficients[::64], cycle(self.owners)):
+            level = round(coefficient * ratios[owner])
+            differences.append(level - levels[owner])
+            levels[owner] = level
+        return differences
+
+    def survey(self, steps: Mapping[int, list[int]]) -> tuple[bytes, int]:
+        """From the sample: a Huffman table for the AC coefficients, and the bits that the sample's would take."""
+        possible = [symbol for symbol in range(256) if 0 < symbol % 16 < 8 or symbol in (END_OF_BLOCK, SIXTEEN_ZEROS)]
+        counts = Counter(possible)  # the rest of the picture may need a symbol that the sample lacks
+        bits = 0
+        for run, count in Counter(self.runs(self.sample, steps)).items():
+            symbols, following = run_symbols(run)
+            if following != DC_GAP:
+                bits += count * len(following)
+            for symbol in symbols:
+                counts[symbol] += count
+        table = fitted_huffman(counts)
+        bits += sum((counts[symbol] - 1) * length for symbol, _, length in huffman_codes(table))
+        return table, bits
+
+    def estimated_size(self, coarseness: float) -> float:
+        header_bytes = 600
+        steps = self.new_steps(coarseness)
+        _, sample_bits = self.survey(steps)
+        ac_bits = sample_bits * len(self.coefficients) / len(self.sample)
+        ratio = self.jpeg.steps[self.tables[0]][0] / steps[self.tables[0]][0]
+        dc_bits = sum(count * (3 + round(jump * ratio).bit_length()) for jump, count in self.dc_jumps.items())
+        return header_bytes + (dc_bits + ac_bits) / 8
+
+    def scan_data(self, steps: Mapping[int, list[int]], dc_bits: Iterator[str], ac_codes: Mapping[int, str]) -> bytes:
+        """Bits are joined as strings of "0" and "1", which is quicker in Python than shifting them in."""
+
+        @cache
+        def run_bits(run: bytes) -> str:
+            symbols, following = run_symbols(run)
+            return "".join(ac_codes[symbol] for symbol in symbols) + following
+
+        pieces = []
+        piece_size = 2048 * self.unit_size
+        for at in range(0, len(self.coefficients), piece_size):
+            coefficients = self.coefficients[at : at + piece_size]
+            with_gaps = DC_GAP + "".join(map(run_bits, self.runs(coefficients, steps))).removesuffix(DC_GAP)
+            pieces.append(with_gaps % tuple(islice(dc_bits, len(coefficients) // 64)))
+        bits = "".join(pieces)
+        bits += "1" * (-len(bits) % 8)
+        return int(bits, 2).to_bytes(len(bits) // 8, "big").replace(b"\xff", b"\xff\0")
+
+    def encode(self, coarseness: float) -> bytes:
+        steps = self.new_steps(coarseness)
+        differences = self.dc_differences(steps)
+        require(max(map(abs, differences)) < 2048)
+        dc_table = fitted_huffman(Counter(map(int.bit_length, differences)))
+        ac_table, _ = self.survey(steps)
+        dc_codes = code_strings(dc_table)
+        dc_bits = {value: dc_codes[value.bit_length()] + value_bits(value) for value in set(differences)}
+        width, height, components, _ = self.jpeg.frame
+        frame_header = b"\x08" + height.to_bytes(2, "big") + width.to_bytes(2, "big") + bytes([len(components)])
+        scan_header = bytes([len(components)])
+        for part in components:
+            frame_header += bytes([part.name, part.across << 4 | part.down, part.step_table])
+            scan_header += bytes([part.name, 0])
+        return self.jpeg.as_file(
+            jpeg_segment(STEP_TABLES, b"".join(bytes([table, *steps[table]]) for table in steps))
+            + jpeg_segment(START_OF_BASELINE, frame_header)
+            + jpeg_segment(HUFFMAN_TABLES, b"\x00" + dc_table + b"\x10" + ac_table)
+            + jpeg_segment(START_OF_SCAN, scan_header + bytes([0, 63, 0]))
+            + self.scan_data(steps, map(dc_bits.__getitem__, differences), code_strings(ac_table))
+        )
+
+    def fit(self, room: int, job: Job) -> bytes | None:
+        """The finest version within `room`, or None if a smaller picture would look better."""
+        aim = 0.97 * room
+        for _ in range(3):
+            job.check()
+            too_fine = 1.0
+            coarse_enough = 100.0
+            if self.estimated_size(coarse_enough) > aim:
+                break
+            for _ in range(7):
+                middle = math.sqrt(too_fine * coarse_enough)
+                if self.estimated_size(middle) > aim:
+                    too_fine = middle
+                else:
+                    coarse_enough = middle
+            data = self.encode(coarse_enough)
+            if len(data) <= room:
+                return data
+            aim = 0.97 * room * self.estimated_size(coarse_enough) / len(data)  # allow for the estimate's error
+        return None
+
+
+# ==== previews ========================================================================================================
+# Tell what a picture is, and send it whole or as the best preview that fits.
+
+PASS_THROUGH_BYTES = 3_500_000  # the most that one picture may take, whatever the budget
+PREVIEW_SIDE = 2_000  # px: the longest side of a preview
+MOST_PARTS = 10  # into which a tall picture may be cut
+PART_OVERLAP = 24  # px that neighbouring parts share, so that a line of text is whole in one of them
+MOST_IMAGES = 20  # in one reply
+LEAST_ROOM = 6_000  # bytes: a smaller preview shows nothing
+PACKING_SECONDS = 40  # for all the pictures of one reply
+MOST_DECODED_PIXELS = 5_000_000  # of a JPEG that is to be shrunk further
+SIZE_TO_SCALE = 0.55  # a PNG's scale goes with about this power of its size in bytes
+SIGNATURES = {
+    "png": rb"\x89PNG\r\n\x1a\n",
+    "jpeg": rb"\xff\xd8\xff",
+    "gif": rb"GIF8[79]a",
+    "webp": rb"(?s)RIFF....WEBP",
+    "bmp": rb"(?s)BM.{12}[\x0c\x28\x34\x38\x6c\x7c]\0\0\0",  # with the sizes that its header may have
+    "tiff": rb"II\*\0|MM\0\*",
+    "heic": rb"(?s)....ftyp(?:hei[cx]|m[is]f1)",
+    "avif": rb"(?s)....ftypavi[fs]",
+    "svg": rb"(?s)(?:\xef\xbb\xbf)?\s*(?!.*<(?i:html|!doctype html))(?:<[?!].*?)?<svg[\s>]",  # but not inside a page
+}
+
+
+class Picture(NamedTuple):
+    """An image block of a reply."""
+
+    format: str
+    data: bytes
+    label: str = ""  # how it differs from the file
+
+
+class Allowance(NamedTuple):
+    """What one file's pictures may take."""
+
+    room: int  # bytes
+    side: int  # px
+    parts: int
+
+
+def picture_format(data: bytes) -> str:
+    """By the content, whatever the file's name; "" if it is no picture."""
+    head = data[:2000]
+    return next((name for name, signature in SIGNATURES.items() if re.match(signature, head)), "")
+
+
+def storable_format(data: bytes) -> str:
+    """The format of a picture that is whole. One that we could not show, such as a huge one, may still be kept."""
+    name = picture_format(data)
+    if not name or (name != "svg" and guess_encoding(data)):
+        raise Refusal("its content is not a picture")
+    checks: dict[str, Callable[[bytes], object]]
+    checks = {"png": Png, "jpeg": Jpeg, "gif": gif_size, "webp": webp_size, "bmp": decode_bmp}
+    if name in checks:
+        with decoding(), suppress(Refusal):
+            checks[name](data)
+    return name
 
 
 def is_tall(width: int, height: int) -> bool:
@@ -2409,581 +3399,157 @@ def is_tall(width: int, height: int) -> bool:
 
 def png_parts(image: Raster, palette: Palette | None, side: int, overlap: int) -> list[Picture]:
     """A picture as one PNG, or as several that overlap if it is taller than `side`."""
-    count = max(1, math.ceil((image.height - overlap) / (side - overlap)))
-    tops = [n * (image.height - overlap) // count for n in range(count + 1)]
-    parts = [strips(image, [(a, b + overlap)]) for a, b in zip(tops, tops[1:])] if count > 1 else [image]
-    labels = (
-        f"preview at {p.width}×{p.height}" + f", part {n} of {count}" * (count > 1) for n, p in enumerate(parts, 1)
-    )
-    return [Picture("png", encode_png(part, palette), label) for part, label in zip(parts, labels)]
+    count = math.ceil((image.height - overlap) / (side - overlap))
+    if count <= 1:
+        return [Picture("png", encode_png(image, palette), f"preview at {image.width}×{image.height}")]
+    tops = [number * (image.height - overlap) // count for number in range(count + 1)]
+    pictures = []
+    for number, (top, next_top) in enumerate(zip(tops, tops[1:]), 1):
+        part = strips(image, [(top, next_top + overlap)])
+        label = f"preview at {part.width}×{part.height}, part {number} of {count}"
+        pictures.append(Picture("png", encode_png(part, palette), label))
+    return pictures
 
 
-def png_previews(image: Raster, room: int, side: int, most_parts: int, job: Job) -> list[Picture]:
-    """The largest rendering within `room` bytes. Sizes are estimated from a few strips before the whole is made."""
-    side = min(side, PREVIEW_SIDE)
-    overlap = min(PART_OVERLAP, side // 8)
-    tallest = most_parts * (side - overlap) + overlap if is_tall(image.width, image.height) else side
-    scale = largest = min(1, side / image.width, tallest / image.height)
-    sample = image if image.height < 400 else strips(image, ((y, y + 20) for y in range(70, image.height, 160)))
-    share = sample.height / image.height
+def first_guess(image: Raster, room: int, scale: float) -> tuple[float, Palette | None]:
+    """The scale, and the palette if one is needed, at which a few strips take their share of the room."""
+    sample = image
+    if image.height >= 400:
+        sample = strips(image, ((top, top + 20) for top in range(70, image.height, 160)))
+    share = room * sample.height / image.height
     small = scaled(sample, scale)
-    palette = Palette(image) if len(encode_png(small)) > room * share else None
-    for _ in range(3 if palette is not None else 0):
-        if (ratio := 0.98 * room * share / len(encode_png(small, palette))) > 0.99:
+    if len(encode_png(small)) <= share:
+        return scale, None
+    palette = Palette(image)
+    for _ in range(3):
+        ratio = 0.98 * share / len(encode_png(small, palette))
+        if ratio > 0.99:
             break
-        small = scaled(sample, scale := scale * ratio**0.55)
-    modest: list[Picture] = []  # a rendering that fits, but leaves much of the room unused
+        scale *= ratio**SIZE_TO_SCALE
+        small = scaled(sample, scale)
+    return scale, palette
+
+
+def png_previews(image: Raster, allowance: Allowance, job: Job) -> list[Picture]:
+    """The largest rendering that fits."""
+    side = min(allowance.side, PREVIEW_SIDE)
+    overlap = min(PART_OVERLAP, side // 8)
+    tallest = allowance.parts * (side - overlap) + overlap if is_tall(image.width, image.height) else side
+    largest = min(1, side / image.width, tallest / image.height)
+    scale, palette = first_guess(image, allowance.room, largest)
+    fallback: list[Picture] = []  # a rendering that fits, but leaves much of the room unused
     while True:
         job.check()
         pictures = png_parts(scaled(image, scale), palette, side, overlap)
-        ratio = room / sum(len(picture.data) for picture in pictures)
-        if modest or (ratio >= 1 and (ratio < 1.2 or scale == largest)):
-            return pictures if ratio >= 1 else modest
-        if ratio >= 1:
-            modest, scale = pictures, min(largest, scale * (0.96 * ratio) ** 0.5)
+        headroom = allowance.room / sum(len(picture.data) for picture in pictures)
+        if headroom >= 1:
+            if fallback or headroom < 1.2 or scale == largest:
+                return pictures
+            fallback = pictures
+            scale = min(largest, scale * math.sqrt(0.96 * headroom))
+        elif fallback:
+            return fallback
         elif palette is None:
             palette = Palette(image)
         else:
-            scale *= 0.98 * ratio**0.55
+            scale *= 0.98 * headroom**SIZE_TO_SCALE
 
 
-def huffman_codes(table: bytes) -> Iterator[tuple[int, int, int]]:
-    """Each symbol of a JPEG Huffman table with its code and the code's length (T.81, annex C)."""
-    code, symbols = 0, iter(table[16:])
-    for length, count in enumerate(table[:16], 1):
-        for symbol in islice(symbols, count):
-            require(code + 1 < 1 << length)
-            yield symbol, code, length
-            code += 1
-        code *= 2
+def decoded_block_size(frame: Frame, allowance: Allowance) -> int:
+    """How many pixels a block's side needs, out of 8, for a preview that fits."""
+    side = frame.width if is_tall(frame.width, frame.height) else max(frame.width, frame.height)
+    wanted_scale = min(allowance.side, PREVIEW_SIDE, 2 * math.sqrt(allowance.room)) / side
+    for size in (8, 4, 2):
+        scale = size / 8
+        if scale < 1.75 * wanted_scale and scale**2 * frame.width * frame.height < MOST_DECODED_PIXELS:
+            return size
+    return 1
 
 
-def signed(bits: int, size: int) -> int:
-    return bits if not size or bits >> size - 1 else bits + 1 - (1 << size)
-
-
-def huffman_lookup(table: bytes) -> list[tuple[int, int, int]]:
-    """For the next 16 bits: how many to take, the run of zeros, and the value (0 if the symbol has none).
-
-    Where the value's bits lie beyond the 16: minus the code's length, the run, and the value's size.
-    """
-    lookup = [(-1 << 40, 0, 1)] * 65536  # no such code: taking that many bits runs off the end
-    for symbol, code, length in huffman_codes(table):
-        run, size = symbol >> 4, symbol & 15
-        fits = length + size <= 16
-        for bits in range(1 << size if fits else 1):
-            span = 1 << 16 - length - size * fits
-            at = (code << 16 - length) + bits * span
-            lookup[at : at + span] = [(length + size, run, signed(bits, size)) if fits else (-length, run, size)] * span
-    return lookup
-
-
-def fitted_huffman(counts: Mapping[int, int]) -> bytes:
-    """A Huffman table for these symbol counts, with codes of at most 16 bits and none that is all ones."""
-    floor = 1
-    while True:
-        trees = [(0, [256])] + [(max(count, floor), [symbol]) for symbol, count in counts.items()]
-        lengths = Counter[int]()
-        while len(trees) > 1:
-            trees.sort(reverse=True)
-            (a, left), (b, right) = trees.pop(), trees.pop()
-            lengths.update(left + right)
-            trees.append((a + b, left + right))
-        if lengths.pop(256) <= 16:
-            sizes, symbols = list(lengths.values()), sorted(lengths, key=lengths.__getitem__)
-            return bytes(map(sizes.count, range(1, 17))) + bytes(symbols)
-        floor *= 4
-
-
-def jpeg_segment(marker: int, body: bytes) -> bytes:
-    return bytes([255, marker]) + (len(body) + 2).to_bytes(2, "big") + body
-
-
-def exif_orientation(tiff: bytes) -> int:
-    number = big_endian if tiff[:2] == b"MM" else little_endian
-    at = number(tiff[4:8])
-    entries = chunks(tiff[at + 2 : at + 2 + 12 * number(tiff[at : at + 2])], 12)
-    return next((turn for e in entries if number(e[:2]) == 0x112 and 1 <= (turn := number(e[8:10])) <= 8), 1)
-
-
-def cosine_sums(terms: Sequence[int]) -> list[int]:
-    """One direction of the inverse cosine transform, in 256ths."""
-    size = len(terms)
-    angles = ([(2 * x + 1) * u * math.pi / 2 / size if u else math.pi / 4 for u in range(size)] for x in range(size))
-    return [sum(round(128 * math.cos(angle)) * term for angle, term in zip(row, terms)) for row in angles]
-
-
-def clamped(total: int, count: int) -> bytes:
-    """From signed 32-bit lanes in 65,536ths, centred on zero, to samples."""
-    raw = (total + little_endian(b"\0\x80\x80\x40" * count)).to_bytes(4 * count, "little")
-    inside, over = (little_endian(raw[3::4].translate(bytes(n).ljust(256, b"\xff"))) for n in (0x40, 0x41))
-    return (little_endian(raw[2::4]) & inside | over).to_bytes(count, "little")
-
-
-def ycc_to_rgb(*planes: bytes) -> list[bytes]:
-    """JFIF's conversion."""
-    count = len(planes[0])
-    y, cb, cr = (
-        little_endian(p.decode("latin-1").encode("utf-32-le")) - little_endian(b"\x80\0\0\0" * count) for p in planes
-    )
-    mixes = ((0, 1.402), (-0.344136, -0.714136), (1.772, 0))
-    return [clamped((y << 16) + round(65536 * u) * cb + round(65536 * v) * cr, count) for u, v in mixes]
-
-
-class Scan(NamedTuple):
-    parts: list[tuple[int, bytes, bytes]]  # each component with its DC and AC table
-    first: int
-    last: int
-    refining: bool
-    shift: int
-    interval: int
-    data: bytes
-
-
-class Bits:
-    """A stretch of entropy-coded data. words[n] holds the four bytes from byte n, so any 16 bits take one look-up."""
-
-    def __init__(self, data: bytes) -> None:
-        data = data.replace(b"\xff\0", b"\xff")
-        self.at, self.end, padded = 0, 8 * len(data), data + bytes(8)
-        shifted = [padded[n : n + len(data) + 4] for n in range(4)]
-        self.words = array("I", interleave(shifted[:: -1 if sys.byteorder == "little" else 1]))
-
-    def take(self, count: int) -> int:
-        at, self.at = self.at, self.at + count
-        return self.words[at >> 3] >> 32 - (at & 7) - count & (1 << count) - 1
-
-    def symbol(self, lookup: Sequence[tuple[int, int, int]]) -> tuple[int, int]:
-        taken, run, value = lookup[self.words[self.at >> 3] >> 16 - (self.at & 7) & 65535]
-        self.at += abs(taken)
-        return run, value if taken > 0 else signed(self.take(value), value)
-
-    def first_pass(
-        self, terms: array[int], k: int, last: int, lookup: Sequence[tuple[int, int, int]], shift: int
-    ) -> int:
-        """Read terms[k..last] of a block (T.81 F.2.2, G.1.2.2). Returns how many blocks after it are empty."""
-        words, at = self.words, self.at
-        while k <= last:  # `symbol`, written out: a photo's time goes here
-            taken, run, value = lookup[words[at >> 3] >> 16 - (at & 7) & 65535]
-            if taken < 0:
-                self.at = at - taken
-                taken, value = value - taken, signed(self.take(value), value)
-            at += taken
-            if value:
-                terms[k + run] = value << shift
-            elif run < 15:
-                self.at = at
-                return (1 << run) - 1 + self.take(run) if run else 0
-            k += run + 1
-        self.at = at
-        require(k == last + 1)
-        return 0
-
-    def refine(
-        self, terms: array[int], k: int, last: int, lookup: Sequence[tuple[int, int, int]], shift: int, empty: int
-    ) -> int:
-        """Add one more bit to terms[k..last] (T.81 G.1.2.3). `empty` counts blocks that get no new terms."""
-        words, bit = self.words, 1 << shift
-        while k <= last:
-            run, value = (64, 0) if empty else self.symbol(lookup)
-            if not value and run < 15:
-                run, empty = 64, (1 << run) + self.take(run)
-            at, spots = self.at, range(k, last + 1)
-            visited = compress(spots, terms[k : last + 1]) if empty else spots
-            for k in visited:
-                if term := terms[k]:
-                    if words[at >> 3] >> 31 - (at & 7) & 1:
-                        terms[k] = term + bit if term > 0 else term - bit
-                    at += 1
-                elif (run := run - 1) < 0:
-                    terms[k] = value * bit
-                    break
-            self.at, k = at, k + 1
-            if empty:
-                return empty - 1
-        return 0
-
-
-class Jpeg:
-    """A baseline or progressive JPEG. Terms are kept 64 to a block, in zigzag order, blocks in interleaved order."""
-
-    def __init__(self, data: bytes) -> None:
-        self.scans: list[Scan] = []
-        self.steps: dict[int, list[int]] = {}
-        self.tables: dict[int, bytes] = {}
-        self.frame, self.colour_notes, self.orientation, self.interval = b"", b"", 0, 0
-        essentials, at, next_marker = [], 2, re.compile(rb"\xff[^\0\xd0-\xd7\xff]")
-        while (found := next_marker.search(data, at)) and (marker := found[0][1]) != 0xD9:
-            at = found.end() + big_endian(data[found.end() : found.end() + 2])
-            body = data[found.end() + 2 : at]
-            require(found.end() + 2 <= at <= len(data))
-            if marker == 0xDA:
-                end = after.start() if (after := next_marker.search(data, at)) else len(data)
-                self.read_scan(body, data[at:end])
-                at = end
-            else:
-                self.read_segment(marker, body)
-            essentials += [data[found.start() : at]] * (marker < 0xE0)
-        require(found and self.scans)
-        require({n for scan in self.scans if not scan.first for n, _, _ in scan.parts} == set(self.owners))
-        require(8 * sum(len(scan.data) for scan in self.scans) >= self.width * self.height // 64)
-        self.stripped = self.file(b"".join(essentials))
-
-    def file(self, body: bytes) -> bytes:
-        """A whole file with no metadata but the orientation and how its colours are to be read."""
-        exif = b"Exif\0\0MM\0*\0\0\0\x08\0\1\1\x12\0\3\0\0\0\1\0%c\0\0\0\0\0\0" % self.orientation
-        return b"\xff\xd8" + jpeg_segment(0xE1, exif) * (self.orientation > 1) + self.colour_notes + body + b"\xff\xd9"
-
-    def read_segment(self, marker: int, body: bytes) -> None:
-        if marker in (0xC0, 0xC1, 0xC2) and body[0] == 8:
-            self.read_frame(body, progressive=marker == 0xC2)
-        elif marker == 0xDD:
-            require(len(body) == 2)
-            self.interval = big_endian(body)
-        elif marker == 0xE1 and body.startswith(b"Exif\0\0"):
-            self.orientation = self.orientation or exif_orientation(body[6:])
-        elif marker == 0xEE and body.startswith(b"Adobe"):
-            self.colour_notes = jpeg_segment(marker, body[:12])
-        elif 0xC0 <= marker <= 0xCF and marker != 0xC4:
-            raise Refusal("a 12-bit, lossless or arithmetic JPEG can't be shown; save it as an ordinary one")
-        require(marker in (0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, 0xFE) or 0xE0 <= marker <= 0xEF)
-        while body and marker == 0xDB:
-            size = 1 + (body[0] >> 4)
-            require(size <= 2 and body[0] & 15 < 4 and len(body) > 64 * size)
-            self.steps[body[0] & 15] = [big_endian(step) or 1 for step in chunks(body[1 : 1 + 64 * size], size)]
-            body = body[1 + 64 * size :]
-        while body and marker == 0xC4:
-            size = 17 + sum(body[1:17])
-            require(not body[0] & 0xEC and len(body) >= size and size <= 273 and list(huffman_codes(body[1:size])))
-            require(body[0] > 15 or max(body[17:size]) < 16)
-            self.tables[body[0]], body = body[1:size], body[size:]
-
-    def read_frame(self, body: bytes, *, progressive: bool) -> None:
-        require(not self.frame and body[5] in (1, 3, 4) and len(body) == 6 + 3 * body[5])
-        self.progressive, self.height, self.width = progressive, big_endian(body[1:3]), big_endian(body[3:5])
-        check_size(self.width, self.height)
-        require(all(1 <= factor <= 4 for both in body[7::3] for factor in divmod(both, 16)))
-        self.frame = body if body[5] > 1 else body[:7] + b"\x11" + body[8:]  # a lone component is never interleaved
-        self.factors = [divmod(both, 16) for both in self.frame[7::3]]
-        self.wide, self.tall = map(max, zip(*self.factors))
-        self.across, self.down = math.ceil(self.width / 8 / self.wide), math.ceil(self.height / 8 / self.tall)
-        self.owners = [n for n, (h, v) in enumerate(self.factors) for _ in range(h * v)]  # of each block in a unit
-        require(len(self.owners) <= 10 and not any(self.wide % h or self.tall % v for h, v in self.factors))
-
-    def read_scan(self, body: bytes, data: bytes) -> None:
-        require(self.frame and 0 < body[0] <= 4 and len(body) == 4 + 2 * body[0] and len(self.scans) < MOST_SCANS)
-        first, last, bits = body[-3:] if self.progressive else (0, 63, 0)
-        if self.progressive:
-            require(first <= last < 64 and (body[0] == 1 if first else not last) and bits & 15 < 14)
-        require(bits >> 4 in (0, (bits & 15) + 1) and all(table in self.steps for table in self.frame[8::3]))
-        parts = []
-        for name, both in chunks(body[1:-3], 2):
-            dc = b"" if first or bits > 15 else self.tables[both >> 4]
-            parts.append((self.frame[6::3].index(name), dc, self.tables[16 + both % 16] if last else b""))
-        require(len({n for n, _, _ in parts}) == len(parts))
-        self.scans.append(Scan(parts, first, last, bits > 15, bits & 15, self.interval, data))
-
-    def grid(self, component: int) -> tuple[int, int]:
-        """How many blocks of a component lie across and down the picture."""
-        h, v = self.factors[component]
-        return math.ceil(self.width * h / self.wide / 8), math.ceil(self.height * v / self.tall / 8)
-
-    def blocks(self, component: int) -> list[int]:
-        """Where each block of a component lies among the terms, row by row."""
-        (h, v), unit, first = self.factors[component], len(self.owners), self.owners.index(component)
-        across, down = self.grid(component)
-        offsets = [64 * (x // h * unit + x % h + first) for x in range(across)]
-        return [
-            row + x for y in range(down) for row in [64 * (y // v * self.across * unit + y % v * h)] for x in offsets
-        ]
-
-    def decode(self, job: Job, *, dc_only: bool, keep: bool = True) -> array[int]:
-        """All terms. Without `keep` the data is only checked: each block is decoded over the one before."""
-        unit = len(self.owners)
-        terms: array[int] = array("h", [0]) * (64 * unit * (self.across * self.down if keep else 1))
-        for scan in [scan for scan in self.scans if not (dc_only and scan.first)]:
-            lookups = {n: (huffman_lookup(dc), huffman_lookup(ac)) for n, dc, ac in scan.parts}
-            if len(lookups) == 1:
-                only = scan.parts[0][0]
-                starts: Sequence[int] = self.blocks(only)
-                members = [(0, only)]
-            else:
-                starts = range(0, 64 * unit * self.across * self.down, 64 * unit)
-                members = [(64 * at, n) for n in lookups for at, owner in enumerate(self.owners) if owner == n]
-            stretches, interval = re.split(rb"\xff[\xd0-\xd7]", scan.data), scan.interval or len(starts)
-            for n, at in enumerate(range(0, len(starts), interval)):
-                job.check()
-                units = starts[at : at + interval]
-                blocks = ((start * keep + offset, owner) for start in units for offset, owner in members)
-                self.decode_stretch(Bits(stretches[n]), scan, blocks, lookups, terms)
-        return terms
-
-    @staticmethod
-    def decode_stretch(
-        bits: Bits, scan: Scan, blocks: Iterable[tuple[int, int]], lookups: Mapping[int, Any], terms: array[int]
-    ) -> None:
-        _, first, last, refining, shift, _, _ = scan
-        levels, empty = [0] * 4, 0
-        for at, owner in blocks:
-            dc, ac = lookups[owner]
-            if not first and refining:
-                terms[at] |= bits.take(1) << shift
-            elif not first:
-                levels[owner] += bits.symbol(dc)[1]
-                terms[at] = levels[owner] << shift
-            if last and refining:
-                empty = bits.refine(terms, at + first, at + last, ac, shift, empty)
-            elif last:
-                empty = empty - 1 if empty else bits.first_pass(terms, at + (first or 1), at + last, ac, shift)
-        require(bits.at <= bits.end)
-
-    def plane(self, terms: array[int], component: int, size: int) -> list[bytes]:
-        """A component's rows at size/8, by an inverse transform (T.81 A.3.3) of all its blocks at once, a lane each."""
-        from struct import pack
-
-        blocks, steps = self.blocks(component), self.steps[self.frame[8 + 3 * component]]
-        signs = little_endian(b"\0\0\0\x80" * len(blocks))
-
-        def term(k: int) -> int:
-            values = pack(f"<{len(blocks)}i", *map(memoryview(terms)[k:].__getitem__, blocks))
-            return ((little_endian(values) ^ signs) - signs) * steps[k]
-
-        rows = [cosine_sums([term(ZIGZAG.index((v, u))) for u in range(size)]) for v in range(size)]
-        columns = [[clamped(total, len(blocks)) for total in cosine_sums(column)] for column in zip(*rows)]
-        wider, taller = self.wide // self.factors[component][0], self.tall // self.factors[component][1]
-        lines = (interleave([column[y] for column in columns for _ in range(wider)]) for y in range(size))
-        by_block_row = zip(*(chunks(line, self.grid(component)[0] * size * wider) for line in lines))
-        return [row for block_row in by_block_row for row in block_row for _ in range(taller)]
-
-    def raster(self, terms: array[int], size: int) -> Raster:
-        """The picture at size/8, upright. The lowest size×size terms of each block are all that it takes."""
-        if len(self.factors) == 4:
-            raise Refusal("a CMYK JPEG can't be made this small; save it as RGB")
-        width, height = (self.width * size + 7) // 8, (self.height * size + 7) // 8
-        planes = (self.plane(terms, n, size) for n in range(len(self.factors)))
-        samples = [b"".join(row[:width] for row in rows[:height]) for rows in planes]
-        if len(samples) == 3 and self.colour_notes[15:16] != b"\0":
-            bands = map(ycc_to_rgb, *(chunks(plane, 1 << 16) for plane in samples))
-            samples = [b"".join(parts) for parts in zip(*bands)]
-        samples *= 3 // len(samples)
-        if self.orientation > 4:
-            width, height, samples = height, width, [b"".join(columns_of(plane, width)) for plane in samples]
-        across, down = (-1 if self.orientation in turns else 1 for turns in ((2, 3, 6, 7), (3, 4, 7, 8)))
-        return Raster(width, height, [b"".join(row[::across] for row in chunks(p, width)[::down]) for p in samples])
-
-
-@cache
-def divider(old: int, new: int) -> bytes:
-    """From a term's low byte to its value under a coarser step. Leaning towards zero saves more bits than it costs."""
-    return bytes(requantised(value - 256 * (value > 127), old, new) for value in range(256))
-
-
-def requantised(value: int, old: int, new: int) -> int:
-    size = min(127, (5 * abs(value) * old + 2 * new) // (5 * new))
-    return size if value >= 0 else -size & 255
-
-
-def coded(value: int) -> tuple[int, str]:
-    """A value's size in bits, and those bits (T.81 F.1.2.1)."""
-    size = abs(value).bit_length()
-    return size, f"{value if value > 0 else value + (1 << size) - 1:0{size}b}" if size else ""
-
-
-@cache
-def run_symbols(token: bytes) -> tuple[list[int], str]:
-    """The AC symbols for some zeros and the byte that ends them, and what follows the symbols."""
-    if token.endswith(NEXT_BLOCK):
-        return [0] * (len(token) > 1), "%s"
-    size, bits = coded(int.from_bytes(token[-1:], "big", signed=True))
-    return [0xF0] * ((len(token) - 1) // 16) + [(len(token) - 1) % 16 << 4 | size], bits
-
-
-class Requantiser:
-    """Writes a JPEG's terms again under coarser steps: no transform, no change of colours, no loss of resolution."""
-
-    def __init__(self, jpeg: Jpeg, terms: array[int]) -> None:
-        self.jpeg, self.terms, self.unit = jpeg, terms, 64 * len(jpeg.owners)
-        self.sample = array("h")
-        for at in range(0, len(terms), self.unit * (len(terms) // 400_000 | 1)):
-            self.sample += terms[at : at + self.unit]
-        self.jumps = Counter(map(abs, self.differences(jpeg.steps)))  # from one DC term to the next
-
-    def steps(self, coarseness: float) -> dict[int, list[int]]:
-        """Fine detail and colour are cut most. An AC step of at least 8 keeps every term within a byte."""
-        tables, steps = self.jpeg.frame[8::3], {}
-        for table in tables:
-            wanted = (round(coarseness * (0.6 + k / 16) * (1 if table == tables[0] else 1.2)) for k in range(64))
-            steps[table] = [min(255, max(three)) for three in zip(self.jpeg.steps[table], wanted, [1] + [8] * 63)]
-        return steps
-
-    def tokens(self, terms: array[int], steps: Mapping[int, list[int]]) -> list[bytes]:
-        """The AC terms as runs of zeros, each with the value that ends it."""
-        tables = [self.jpeg.frame[8 + 3 * owner] for owner in self.jpeg.owners]
-        pairs = [pair for table in tables for pair in zip(self.jpeg.steps[table], steps[table])]
-        raw, order = terms.tobytes(), sys.byteorder == "big"
-        low, high = bytearray(raw[order::2]), raw[not order :: 2]
-        beyond_a_byte = little_endian(low.translate(bytes(128) + b"\xff" * 128)) ^ little_endian(high)
-        for at, pair in enumerate(pairs):
-            low[at :: self.unit] = low[at :: self.unit].translate(divider(*pair))
-        for found in re.finditer(rb"[^\0]", beyond_a_byte.to_bytes(len(high), "little")):
-            low[found.start()] = requantised(terms[found.start()], *pairs[found.start() % self.unit])
-        low[::64] = NEXT_BLOCK * (len(low) // 64)
-        return re.findall(rb"\0*[^\0]", bytes(low[1:]) + NEXT_BLOCK)
-
-    def differences(self, steps: Mapping[int, list[int]]) -> list[int]:
-        tables, levels, result = self.jpeg.frame[8::3], [0] * 4, []
-        ratios = [self.jpeg.steps[table][0] / steps[table][0] for table in tables]
-        for term, owner in zip(self.terms[::64], chain.from_iterable(repeat(self.jpeg.owners))):
-            level = round(term * ratios[owner])
-            result.append(level - levels[owner])
-            levels[owner] = level
-        return result
-
-    def survey(self, coarseness: float) -> tuple[float, bytes]:
-        """From the sample: about how many bytes the file would take, and a Huffman table for its AC terms."""
-        counts = Counter({symbol: 1 for symbol in range(256) if 0 < symbol % 16 < 8 or symbol in (0, 0xF0)})
-        steps, luma, bits = self.steps(coarseness), self.jpeg.frame[8], 0
-        for token, count in Counter(self.tokens(self.sample, steps)).items():
-            symbols, tail = run_symbols(token)
-            bits += count * len(tail) * (tail != "%s")
-            for symbol in symbols:
-                counts[symbol] += count
-        table = fitted_huffman(counts)
-        bits += sum((counts[symbol] - 1) * length for symbol, _, length in huffman_codes(table))
-        ratio = self.jpeg.steps[luma][0] / steps[luma][0]
-        dc_bits = sum(count * (3 + round(jump * ratio).bit_length()) for jump, count in self.jumps.items())
-        return 600 + (dc_bits + bits * len(self.terms) / len(self.sample)) / 8, table
-
-    def encode(self, coarseness: float) -> bytes:
-        steps, frame = self.steps(coarseness), self.jpeg.frame
-        differences = self.differences(steps)
-        require(max(map(abs, differences)) < 2048)
-        tables = fitted_huffman(Counter(map(int.bit_length, differences))), self.survey(coarseness)[1]
-        dc, ac = ({symbol: f"{code:0{length}b}" for symbol, code, length in huffman_codes(t)} for t in tables)
-        dc_codes = {value: dc[value.bit_length()] + coded(value)[1] for value in set(differences)}
-        dc_bits = map(dc_codes.__getitem__, differences)
-        token_bits = cache(lambda token: "".join(map(ac.__getitem__, run_symbols(token)[0])) + run_symbols(token)[1])
-        stream = []
-        for at in range(0, len(self.terms), 2048 * self.unit):
-            terms = self.terms[at : at + 2048 * self.unit]
-            pattern = "%s" + "".join(map(token_bits, self.tokens(terms, steps)))[:-2]
-            stream.append(pattern % tuple(islice(dc_bits, len(terms) // 64)))
-        bits = "".join(stream)
-        bits += "1" * (-len(bits) % 8)
-        return self.jpeg.file(
-            jpeg_segment(0xDB, b"".join(bytes([table, *steps[table]]) for table in steps))
-            + jpeg_segment(0xC0, frame)
-            + jpeg_segment(0xC4, b"\0" + tables[0] + b"\x10" + tables[1])
-            + jpeg_segment(0xDA, frame[5:6] + b"".join(b"%c\0" % name for name in frame[6::3]) + b"\0\x3f\0")
-            + int(bits, 2).to_bytes(len(bits) // 8, "big").replace(b"\xff", b"\xff\0")
-        )
-
-    def fit(self, room: int, job: Job) -> bytes | None:
-        """The finest version within `room`, or None if a smaller picture would look better."""
-        aim = 0.97 * room
-        for _ in range(3):
-            job.check()
-            fine, coarse = 1.0, 100.0
-            if self.survey(coarse)[0] > aim:
-                break
-            for _ in range(7):
-                middle = math.sqrt(fine * coarse)
-                fine, coarse = (middle, coarse) if self.survey(middle)[0] > aim else (fine, middle)
-            if len(data := self.encode(coarse)) <= room:
-                return data
-            aim = 0.97 * self.survey(coarse)[0] * room / len(data)
-        return None
-
-
-def fit_jpeg(data: bytes, room: int, side: int, most_parts: int, job: Job) -> list[Picture]:
+def fit_jpeg(data: bytes, allowance: Allowance, job: Job) -> list[Picture]:
     jpeg = Jpeg(data)
-    small_enough = max(jpeg.width, jpeg.height) <= side
-    if small_enough and len(jpeg.stripped) <= room:
-        jpeg.decode(job, dc_only=jpeg.progressive, keep=False)
-        if len(data) <= room:
+    small_enough = max(jpeg.frame.width, jpeg.frame.height) <= allowance.side
+    if small_enough and len(jpeg.without_metadata) <= allowance.room:
+        jpeg.decode(job, dc_only=jpeg.frame.progressive, only_check=True)
+        if len(data) <= allowance.room:
             return [Picture("jpeg", data)]
-        return [Picture("jpeg", jpeg.stripped, "preview without metadata")]
-    tall = is_tall(jpeg.width, jpeg.height)
-    wanted = min(side, PREVIEW_SIDE, 2 * math.sqrt(room)) / (jpeg.width if tall else max(jpeg.width, jpeg.height))
-    size = max(n for n in (1, 2, 4, 8) if n == 1 or (n < 14 * wanted and n * n * jpeg.width * jpeg.height < 64 * 5e6))
-    terms = jpeg.decode(job, dc_only=size == 1 and not small_enough)
-    if small_enough and (coarser := Requantiser(jpeg, terms).fit(room, job)):
+        return [Picture("jpeg", jpeg.without_metadata, "preview without metadata")]
+    size = decoded_block_size(jpeg.frame, allowance)
+    coefficients = jpeg.decode(job, dc_only=size == 1 and not small_enough)
+    if small_enough and (coarser := Requantiser(jpeg, coefficients).fit(allowance.room, job)):
         return [Picture("jpeg", coarser, "preview at full size, more compressed")]
-    return png_previews(jpeg.raster(terms, size), room, side, most_parts, job)
+    return png_previews(jpeg_raster(jpeg, coefficients, size), allowance, job)
 
 
-@contextmanager
-def decoding() -> Iterator[None]:
-    """The readers trust no length or code: whatever they trip over means a damaged file."""
-    try:
-        yield
-    except (ValueError, LookupError, OverflowError, zlib.error):
-        raise Refusal("the file is damaged or cut short; save it again from its source") from None
-    except MemoryError:
-        raise Refusal("there is not enough memory to shrink it; save a smaller copy") from None
+def fit_png(data: bytes, allowance: Allowance, job: Job) -> list[Picture]:
+    png = Png(data)
+    if len(data) > allowance.room or max(png.width, png.height) > allowance.side or png.has_odd_chunk:
+        return png_previews(flatten(png.decode(job)), allowance, job)
+    png.check_pixels()
+    return [Picture("png", data)]
 
 
-def storable_kind(data: bytes) -> str:
-    """The kind of a picture that is whole. One that we could not show, such as a huge one, may still be kept."""
-    if not (kind := image_kind(data)) or (kind != "svg" and guess_encoding(data)):
-        raise Refusal("its content is not a picture")
-    checks: dict[str, Any] = {"png": Png, "jpeg": Jpeg, "gif": gif_size, "webp": webp_size, "bmp": decode_bmp}
-    with decoding(), suppress(Refusal):
-        checks.get(kind, len)(data)
-    return kind
+def whole_or_not_at_all(data: bytes, name: str, allowance: Allowance) -> list[Picture]:
+    """For a GIF or a WebP."""
+    measure = gif_size if name == "gif" else webp_size
+    if len(data) > allowance.room:
+        fault = "too large for the reply"
+    elif max(measure(data)) > allowance.side:
+        fault = f"over {allowance.side} px (MEMNOOK_IMAGE_MAX_SIDE)"
+    else:
+        return [Picture(name, data)]
+    raise Refusal(f"this {name.upper()} is {fault} and can't be shrunk, as a PNG can")
 
 
-def fit_image(data: bytes, room: int, side: int, most_parts: int, job: Job) -> list[Picture]:
-    """The picture itself if it fits in `room` bytes and `side` pixels, else its best preview."""
-    kind, room = image_kind(data), min(room, PASS_THROUGH_BYTES)
+def fit_image(data: bytes, allowance: Allowance, job: Job) -> list[Picture]:
+    """The picture itself if it fits, else its best preview."""
+    name = picture_format(data)
+    allowance = allowance._replace(room=min(allowance.room, PASS_THROUGH_BYTES))
     with decoding():
-        if kind == "jpeg":
-            return fit_jpeg(data, room, side, most_parts, job)
-        if kind == "bmp":
-            return png_previews(decode_bmp(data), room, side, most_parts, job)
-        if kind == "png":
-            png = Png(data)
-            if len(data) > room or max(png.width, png.height) > side or png.odd:
-                return png_previews(flatten(png.decode(job)), room, side, most_parts, job)
-            deque(png.bands(), 0)
-        elif kind in ("gif", "webp"):
-            if len(data) > room or max((gif_size if kind == "gif" else webp_size)(data)) > side:
-                fault = "too large for the reply" if len(data) > room else f"over {side} px (MEMNOOK_IMAGE_MAX_SIDE)"
-                raise Refusal(f"this {kind.upper()} is {fault} and can't be shrunk, as a PNG can")
-        elif kind == "svg":
-            raise Refusal("SVG is text; read_file on its path gives the source")
-        elif kind:
-            raise Refusal(f"{kind.upper()} can't be shown; save it as PNG or JPEG")
-        else:
-            raise Refusal("its content is not a picture")
-    return [Picture(kind, data)]
+        if name == "jpeg":
+            return fit_jpeg(data, allowance, job)
+        if name == "png":
+            return fit_png(data, allowance, job)
+        if name == "bmp":
+            return png_previews(decode_bmp(data), allowance, job)
+        if name in ("gif", "webp"):
+            return whole_or_not_at_all(data, name, allowance)
+    if name == "svg":
+        raise Refusal("SVG is text; reading its path gives the source")
+    if name:
+        raise Refusal(f"{name.upper()} can't be shown; save it as PNG or JPEG")
+    raise Refusal("its content is not a picture")
 
 
-def pack_images(
-    sizes: Sequence[int], load: Callable[[int], bytes], room: int, side: int, job: Job
-) -> list[list[Picture] | str]:
-    """Share `room` bytes of base64: the smallest go first, and each may take an even part of what is left.
+def pack_images(paths: Sequence[str], room: int, side: int, job: Job) -> list[list[Picture] | str]:
+    """Share `room` bytes of base64: the smallest files go first, and each may take an even part of what is left.
 
     Gives the pictures for each file, or the reason why there are none.
     """
-    results: list[list[Picture] | str] = ["the reply has no room for it; read its path alone"] * len(sizes)
-    order = sorted(range(len(sizes)), key=sizes.__getitem__)
-    slots, deadline = MOST_IMAGES, time.monotonic() + PACKING_SECONDS
-    for done, n in enumerate(order):
-        waiting = max(1, min(len(order) - done, room * 3 // 4 // LEAST_ROOM))
-        share = room // waiting * 3 // 4 - 3 * MOST_PARTS
-        spare = room * 3 // 4 * 2 // 3  # what a picture that can't shrink may take from the others
-        try:
-            if time.monotonic() > deadline:
-                results[n] = "the others took too long; read its path alone"
-            elif share >= min(sizes[n] + 1000, LEAST_ROOM // 2):
-                data, parts = load(n), min(MOST_PARTS, slots + 1 - len(order) + done)
-                share = max(share, spare) if image_kind(data) in ("gif", "webp") else share
-                results[n] = pictures = fit_image(data, share, side, parts, job)
-                room -= sum((len(picture.data) + 2) // 3 * 4 for picture in pictures)
-                slots -= len(pictures)
-        except (Refusal, OSError) as error:
-            results[n] = cause_of(error).rstrip(".")
+    results: list[list[Picture] | str] = ["the reply has no room for it; read its path alone"] * len(paths)
+    sizes = [os.stat(path).st_size for path in paths]
+    waiting = sorted(range(len(paths)), key=sizes.__getitem__)
+    left = room * 3 // 4  # before base64
+    slots = MOST_IMAGES
+    deadline = time.monotonic() + PACKING_SECONDS
+    while waiting:
+        sharing = max(1, min(len(waiting), left // LEAST_ROOM))
+        share = left // sharing - 3 * MOST_PARTS  # base64 pads each part to three bytes
+        number = waiting.pop(0)
+        if time.monotonic() > deadline:
+            results[number] = "the others took too long; read its path alone"
+        elif share >= min(sizes[number] + 1000, LEAST_ROOM // 2):
+            try:
+                data = read_bytes(paths[number], MAX_IMAGE_BYTES) or b""
+                if picture_format(data) in ("gif", "webp"):  # it can't shrink, so it may take from the others
+                    share = max(share, left * 2 // 3)
+                pictures = fit_image(data, Allowance(share, side, min(MOST_PARTS, slots - len(waiting))), job)
+            except (Refusal, OSError) as error:
+                results[number] = cause_of(error).rstrip(".")
+                continue
+            results[number] = pictures
+            left -= sum(3 * math.ceil(len(picture.data) / 3) for picture in pictures)
+            slots -= len(pictures)
     return results
 
 
@@ -3113,7 +3679,7 @@ def clipboard_image() -> bytes:
     for reader in clipboard_readers().values():
         with decoding():
             if data := reader():
-                return encode_png(decode_bmp(data)) if image_kind(data) == "bmp" else data
+                return encode_png(decode_bmp(data)) if picture_format(data) == "bmp" else data
     raise Refusal("the clipboard holds no picture; ask the user to copy it again")
 
 
@@ -5364,7 +5930,7 @@ def content_blocks(reply: Iterable[str | Picture], room: int) -> list[dict[str, 
             from binascii import b2a_base64
 
             data = b2a_base64(part.data, newline=False).decode()
-            blocks.append({"type": "image", "mimeType": f"image/{part.kind}", "data": data})
+            blocks.append({"type": "image", "mimeType": f"image/{part.format}", "data": data})
         room -= len(to_wire(blocks[-1]))
     return blocks
 
@@ -5590,10 +6156,7 @@ def show_images(app: App, places: Sequence[Place], room: int) -> tuple[list[str]
     """Remarks on the images that are left out, and the blocks for the others."""
     room -= sum(len(to_wire(str(place))) + 500 for place in places) + MOST_PARTS * 3 * BLOCK_BYTES
     room -= MOST_PARTS * max(len(to_wire(str(place))) + 150 for place in places)
-    sizes = [os.stat(place.path).st_size for place in places]
-    packed = pack_images(
-        sizes, lambda n: read_bytes(places[n].path, MAX_IMAGE_BYTES) or b"", room, app.settings.max_side, app.job
-    )
+    packed = pack_images([place.path for place in places], room, app.settings.max_side, app.job)
     remarks, blocks = [], list[Any]()
     for place, pictures in zip(places, packed):
         if isinstance(pictures, str):
@@ -5652,7 +6215,7 @@ def read_file(
     data = app.library.read_version(place, version) if version else read_bytes(place.path, most)
     if data is None:
         raise app.library.missing(place)
-    if not version and (pictured or (image_kind(data) not in ("", "svg") and not guess_encoding(data))):
+    if not version and (pictured or (picture_format(data) not in ("", "svg") and not guess_encoding(data))):
         remarks, blocks = show_images(app, [place], app.room) if include_images else ([], [])
         return [*lines_reply(f"{place} · image · {size_in_words(len(data))}", *remarks), *blocks]
     document = Document(str(place), data)
@@ -5679,7 +6242,7 @@ def store_image(app: App, note: Place, source: str, deadline: float) -> Place:
         data = local_image(os.path.join(app.library.root, unquoted(source).replace("\\", "/")) if relative else source)
     if len(data) > MAX_IMAGE_BYTES:
         raise Refusal(f"it is over the limit of {MAX_IMAGE_BYTES >> 20} MB")
-    return app.library.add_file(note, storable_kind(data).replace("jpeg", "jpg"), data)
+    return app.library.add_file(note, storable_format(data).replace("jpeg", "jpg"), data)
 
 
 def embed_line(image: Place, encoding: str) -> str:
@@ -5773,7 +6336,7 @@ def open_image(app: App, path: str) -> list[str]:
     """Open a picture in the computer's viewer, only when the user explicitly asks.
     To see it yourself, use read_file."""
     place = app.library.existing(path)
-    kind = image_kind(read_bytes(place.path, MAX_IMAGE_BYTES) or b"")
+    kind = picture_format(read_bytes(place.path, MAX_IMAGE_BYTES) or b"")
     # The system picks the program by the name, and an SVG may hold scripts.
     if kind in ("", "svg") or kind_of(place.path) is not BITMAP:
         raise Refusal(f"{place} is not a picture that a viewer can safely open. Use open_containing_folder to show it.")
@@ -6811,7 +7374,7 @@ def progress_bar(done: int, total: int) -> None:
 def run_tool(app: App, chosen: Tool, **arguments: object) -> str:
     app.patience = math.inf
     reply = call_tool(app, chosen, arguments, Job(progress_bar))
-    return "\n".join(part if isinstance(part, str) else f"({part.kind})" for part in reply)
+    return "\n".join(part if isinstance(part, str) else f"({part.format})" for part in reply)
 
 
 def search_command(app: App, options: Namespace) -> int:

@@ -16,7 +16,7 @@ from support import launcher
 from test_client import SERVER, host_env
 
 SOURCE = SERVER.read_text(encoding="utf-8")
-SECTIONS = ["base", "text", "markdown", "inline", "disk", "kinds", "library", "images", "desktop", "ranking"]
+SECTIONS = ["base", "text", "markdown", "inline", "disk", "kinds", "library", "rasters", "png", "other pictures", "jpeg", "smaller jpeg", "previews", "desktop", "ranking"]
 SECTIONS += ["index", "memory", "toolkit"]
 SECTIONS += ["tools", "protocol", "setup", "cli"]
 PLATFORM_MODULES = {"msvcrt", "fcntl", "pwd", "termios", "tty", "readline"}
@@ -24,7 +24,7 @@ PLATFORM_MODULES = {"msvcrt", "fcntl", "pwd", "termios", "tty", "readline"}
 
 def banners(source):
     lines = enumerate(source.split("\n"), 1)
-    return {number: found[1] for number, line in lines if (found := re.match(r"# ==== (\w+) =", line))}
+    return {number: found[1] for number, line in lines if (found := re.match(r"# ==== ([\w ]+) =", line))}
 
 
 def stored_names(node):
