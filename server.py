@@ -8,7 +8,8 @@
 Python 3.9+, standard library only, MIT licence. Each section uses only those above it:
 
     base, text, markdown, inline, disk, kinds, library, rasters, png, other pictures, jpeg, smaller jpeg,
-    previews, desktop, ranking, index, memory, toolkit, tools,
+    previews, desktop, downloads, terms, postings, ranking, passages,
+    index, memory, toolkit, tools,
     protocol, setup, cli
 
 A host waits while this file is compiled, so modules that a handshake does not need are imported where they are
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
     from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
     from datetime import datetime
+    from http.client import HTTPResponse
     from socket import socket
     from typing import BinaryIO, NoReturn, TypeVar
 
@@ -3554,9 +3556,10 @@ def pack_images(paths: Sequence[str], room: int, side: int, job: Job) -> list[li
 
 
 # ==== desktop =========================================================================================================
-# The computer around us: its clipboard, its viewer and file manager, and downloads.
+# The computer around us: its programs, its clipboard, its viewer and file manager.
 
-COMMAND_SECONDS, DOWNLOAD_SECONDS, MOST_REDIRECTS = 15, 30, 5
+COMMAND_SECONDS = 15.0  # that a helper program may take
+DESKTOP_SIGNS = ("WAYLAND_DISPLAY", "DISPLAY")  # on Linux, one of these is set where there is a screen
 WINDOWS_CLIPBOARD = (  # prints one line, in ASCII whatever the code page: "image" or "file", then base64
     "Add-Type -AssemblyName System.Windows.Forms, System.Drawing; $c = [Windows.Forms.Clipboard];"
     "if ($c::ContainsFileDropList()) { $b = [Text.Encoding]::UTF8.GetBytes($c::GetFileDropList()[0]); $k = 'file ' }"
@@ -3569,18 +3572,14 @@ MACOS_CLIPBOARD = (  # a copied file comes first, since its picture on the clipb
     "if (clipboard info for «class furl») is not {} then return POSIX path of (the clipboard as «class furl»)\n"
     "return the clipboard as «class PNGf»"
 )
-XCLIP = ("xclip", "-selection", "clipboard", "-o", "-t")
-LINUX_CLIPBOARDS = (  # the variable that shows a desktop; the command that lists types; the one that gives a type
-    ("WAYLAND_DISPLAY", ("wl-paste", "--list-types"), ("wl-paste", "--no-newline", "--type")),
-    ("DISPLAY", (*XCLIP, "TARGETS"), XCLIP),
-)
-CLIPBOARD_TYPES = (
+CLIPBOARD_TYPES = (  # on Linux, best first
     "image/png image/jpeg image/webp image/gif image/bmp text/uri-list x-special/gnome-copied-files".split()
 )
 BUNDLE_TYPES = "app action appex bundle mpkg pkg plugin prefpane saver service workflow xpc".split()
 
 
 def system_name() -> str:
+    """One of "windows", "macos", "wsl" and "linux"."""
     if sys.platform == "linux" and ("WSL_DISTRO_NAME" in os.environ or "microsoft" in os.uname().release.lower()):
         return "wsl"
     return {"win32": "windows", "darwin": "macos"}.get(sys.platform, "linux")
@@ -3589,9 +3588,12 @@ def system_name() -> str:
 def find_program(name: str) -> str | None:
     """On the PATH or where the system keeps it, since hosts pass on little. Never in the working directory."""
     windows = os.environ.get("SYSTEMROOT", "C:\\Windows") if system_name() == "windows" else "/mnt/c/Windows"
-    folders = [*os.get_exec_path(), "/usr/bin", windows, os.path.join(windows, "System32", "WindowsPowerShell", "v1.0")]
-    paths = (os.path.join(folder, name) for folder in folders if os.path.isabs(folder))
-    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+    powershell = os.path.join(windows, "System32", "WindowsPowerShell", "v1.0")
+    for folder in filter(os.path.isabs, [*os.get_exec_path(), "/usr/bin", windows, powershell]):
+        path = os.path.join(folder, name)
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return path
+    return None
 
 
 def output_of(name: str, *arguments: str) -> bytes:
@@ -3601,16 +3603,26 @@ def output_of(name: str, *arguments: str) -> bytes:
     program = find_program(name)
     if not program:
         raise Refusal(f"{name} was not found; install it")
-    flags = getattr(subprocess, "CREATE_NO_WINDOW", 0)
-    command, null = [program, *arguments], subprocess.DEVNULL
     try:
-        done = subprocess.run(command, stdin=null, capture_output=True, timeout=COMMAND_SECONDS, creationflags=flags)
+        done = subprocess.run(
+            [program, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=COMMAND_SECONDS,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
     except subprocess.TimeoutExpired:
-        raise Refusal(f"{name} gave no answer in {COMMAND_SECONDS} s") from None
+        raise Refusal(f"{name} gave no answer in {COMMAND_SECONDS:g} s") from None
     return b"" if done.returncode else done.stdout
 
 
+def wsl_path(path: str, direction: str) -> str:
+    """With "-u", a Windows path as WSL names it; with "-w", the reverse."""
+    return os.fsdecode(output_of("wslpath", direction, path)).rstrip("\n")
+
+
 def local_image(path: str) -> bytes:
+    """A file anywhere on this computer, named by a path or a file: address."""
     path = unquoted(path)
     if path.startswith("file:"):
         from urllib.request import url2pathname
@@ -3618,10 +3630,10 @@ def local_image(path: str) -> bytes:
         path = url2pathname(re.sub(r"^file:(?://(?:localhost)?(?=/))?", "", path))
     if path.startswith("data:"):
         raise Refusal('a data: address is not taken; give "clipboard", a path or an http(s) address')
-    if re.match(r"[\\/][\\/?]", path) or "\0" in path:
+    if re.match(r"[\\/][\\/?]", path) or "\0" in path:  # opening one would send the user's credentials to that server
         raise Refusal("network (UNC) paths are not read; copy the picture to this computer first")
     if system_name() == "wsl" and re.match(r"[A-Za-z]:[\\/]", path):
-        path = os.fsdecode(output_of("wslpath", "-u", path)).rstrip("\n")
+        path = wsl_path(path, "-u")
     folder, name = os.path.split(os.path.expanduser(path))
     data = read_bytes(os.path.join(folder, spelling_on_disk(folder, name)), MAX_IMAGE_BYTES)
     if data is None:
@@ -3629,70 +3641,154 @@ def local_image(path: str) -> bytes:
     return data
 
 
-def windows_clipboard() -> bytes:
+# Each reader of the clipboard gives a picture's bytes, the path of a file that was copied, or nothing.
+def windows_clipboard() -> bytes | str:
     from binascii import a2b_base64
 
     answer = output_of("powershell.exe", "-NoProfile", "-NonInteractive", "-STA", "-Command", WINDOWS_CLIPBOARD)
-    found = re.search(rb"(?m)^(?:\xef\xbb\xbf)?(image|file) ([A-Za-z0-9+/=]+)\s*\Z", answer)
-    data = a2b_base64(found[2]) if found else b""
-    return local_image(data.decode()) if found and found[1] == b"file" else data
+    found = re.search(rb"(?m)^(?:\xef\xbb\xbf)?(?P<what>image|file) (?P<base64>[A-Za-z0-9+/=]+)\s*\Z", answer)
+    if not found:
+        return b""
+    data = a2b_base64(found["base64"])
+    return data.decode() if found["what"] == b"file" else data
 
 
-def macos_clipboard() -> bytes:
+def macos_clipboard() -> bytes | str:
     answer = output_of("osascript", "-e", MACOS_CLIPBOARD)
     if answer.startswith(b"/"):
-        return local_image(os.fsdecode(answer.rstrip(b"\n")))
+        return os.fsdecode(answer.rstrip(b"\n"))
     found = re.search(rb"data PNGf([0-9A-Fa-f]+)", answer)
     return bytes.fromhex(found[1].decode()) if found else b""
 
 
-def linux_clipboard(listing: Sequence[str], fetching: Sequence[str]) -> bytes:
-    offered = output_of(*listing).decode(errors="replace").split()
-    for kind in (kind for kind in CLIPBOARD_TYPES if kind in offered):
-        data = output_of(*fetching, kind)
-        if data and kind.startswith("image/"):
+def linux_clipboard(list_types: Sequence[str], fetch_type: Sequence[str]) -> bytes | str:
+    offered = output_of(*list_types).decode(errors="replace").split()
+    for media_type in filter(offered.__contains__, CLIPBOARD_TYPES):
+        data = output_of(*fetch_type, media_type)
+        if data and media_type.startswith("image/"):
             return data
         if found := re.search(rb"(?m)^file:[^\r\n\0]+", data):
-            return local_image(os.fsdecode(found[0]))
+            return os.fsdecode(found[0])
     return b""
 
 
-def clipboard_readers() -> dict[str, Callable[[], bytes]]:
+def clipboard_readers() -> dict[str, Callable[[], bytes | str]]:
     """The installed programs that can read the clipboard here, best first."""
-    system, readers = system_name(), dict[str, Any]()
+    system = system_name()
+    readers: dict[str, Callable[[], bytes | str]] = {}
     if system in ("windows", "wsl"):
         readers["powershell.exe"] = windows_clipboard
     if system == "macos":
         readers["osascript"] = macos_clipboard
-    for sign, listing, fetching in LINUX_CLIPBOARDS if system in ("linux", "wsl") else ():
-        if os.environ.get(sign):
-            readers[listing[0]] = partial(linux_clipboard, listing, fetching)
+    if system in ("linux", "wsl") and os.environ.get("WAYLAND_DISPLAY"):
+        readers["wl-paste"] = partial(
+            linux_clipboard, ["wl-paste", "--list-types"], ["wl-paste", "--no-newline", "--type"]
+        )
+    if system in ("linux", "wsl") and os.environ.get("DISPLAY"):
+        xclip = ["xclip", "-selection", "clipboard", "-o", "-t"]
+        readers["xclip"] = partial(linux_clipboard, [*xclip, "TARGETS"], xclip)
     if not readers:
         raise Refusal("no desktop was found; if there is one, have the host pass on DISPLAY or WAYLAND_DISPLAY")
-    if not any(map(find_program, readers)):
+    installed = {name: reader for name, reader in readers.items() if find_program(name)}
+    if not installed:
         packages = " or ".join(readers).replace("wl-paste", "wl-clipboard")
         raise Refusal(f"reading the clipboard needs {packages}; install it")
-    return {name: reader for name, reader in readers.items() if find_program(name)}
+    return installed
 
 
-def clipboard_image() -> bytes:
+def clipboard_image(read_copied_file: Callable[[str], bytes]) -> bytes:
     for reader in clipboard_readers().values():
         with decoding():
-            if data := reader():
-                return encode_png(decode_bmp(data)) if picture_format(data) == "bmp" else data
+            held = reader()
+            data = read_copied_file(held) if isinstance(held, str) else held
+            if picture_format(data) == "bmp":
+                return encode_png(decode_bmp(data))
+            if data:
+                return data
     raise Refusal("the clipboard holds no picture; ask the user to copy it again")
+
+
+def is_application(folder: str) -> bool:
+    """Whether opening a folder would run something."""
+    is_shell_object = re.search(r"\.\{[^/\\]*\}$", folder)  # on Windows, a name that ends in a class id
+    return bool(is_shell_object) or file_type(folder) in BUNDLE_TYPES or os.path.exists(f"{folder}/Contents/Info.plist")
+
+
+def opening_command(path: str, *, select: bool) -> list[str]:
+    system = system_name()
+    if system == "macos":
+        return ["open", "-R", path] if select else ["open", path]
+    if system == "linux":
+        if not any(map(os.environ.get, DESKTOP_SIGNS)):
+            raise Refusal("There is no desktop here (neither DISPLAY nor WAYLAND_DISPLAY is set).")
+        return ["xdg-open", os.path.dirname(path) if select else path]
+    target = wsl_path(path, "-w") if system == "wsl" else path
+    if not target:
+        raise Refusal("wslpath could not name it for Windows.")
+    return ["explorer.exe", "/select,", target] if select else ["explorer.exe", target]
+
+
+def reveal(path: str, *, select: bool) -> None:
+    """Open a picture or a folder on the desktop; with `select`, the folder that holds it."""
+    import subprocess
+
+    if sys.platform == "win32" and not select:
+        os.startfile(path, "explore" if os.path.isdir(path) else "open")
+        return
+    name, *arguments = opening_command(path, select=select)
+    program = find_program(name)
+    if not program:
+        raise Refusal(f"{name} was not found, so nothing can be opened.")
+    null = subprocess.DEVNULL
+    viewer = subprocess.Popen([program, *arguments], stdin=null, stdout=null, stderr=null, start_new_session=True)
+    with suppress(subprocess.TimeoutExpired):  # some stay until their window closes
+        if viewer.wait(1) and name != "explorer.exe":  # which exits with 1 even when it works
+            raise Refusal(f"{name} could not open it.")
+
+
+def own_command() -> list[str]:
+    """How a person starts us again: the installed command if we were started by it, else Python and this file."""
+    if __name__ == "memnook" and folded_name(os.path.basename(sys.argv[0])) in ("memnook", "memnook.exe"):
+        for launcher in (sys.argv[0], sys.argv[0] + ".exe"):
+            if os.path.isfile(launcher):
+                return [os.path.abspath(launcher)]
+    return [os.path.abspath(sys.executable), os.path.abspath(__file__)]
+
+
+def powershell_line(words: Sequence[str]) -> str:
+    def quoted(word: str) -> str:
+        doubled = re.sub("['‘’‚‛]", r"\g<0>\g<0>", word)  # PowerShell takes each of these for a quote
+        return f"'{doubled}'" if re.search(r"[^\w-]", word) else word
+
+    return "& " + " ".join(map(quoted, words))
+
+
+def shell_line(words: Sequence[str]) -> str:
+    """A command to paste: for PowerShell on Windows, else for any POSIX shell."""
+    import shlex
+
+    return powershell_line(words) if system_name() == "windows" else shlex.join(words)
+
+
+# ==== downloads =======================================================================================================
+# Fetching a picture from the web, within limits of time and size, and only from where the settings allow.
+
+DOWNLOAD_SECONDS = 30.0  # for all the pictures of one call
+MOST_REDIRECTS = 5
+REDIRECTS = (301, 302, 303, 307, 308)
 
 
 def is_public(address: str) -> bool:
     from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
     ip = ip_address(address.partition("%")[0])
-    if isinstance(ip, IPv6Address):  # an IPv4 address may hide inside
-        translated = IPv4Address(int(ip) & 0xFFFFFFFF) if ip in ip_network("64:ff9b::/96") else None
-        inner = translated or ip.ipv4_mapped or ip.sixtofour
-        if not inner and ip not in ip_network("2000::/3"):
+    if isinstance(ip, IPv6Address):
+        if ip in ip_network("64:ff9b::/96"):  # NAT64, and the two below, carry an IPv4 address inside
+            ip = IPv4Address(ip.packed[-4:])
+        elif inner := ip.ipv4_mapped or ip.sixtofour:
+            ip = inner
+        elif ip not in ip_network("2000::/3"):
             return False
-        ip = inner or ip
     return ip.is_global and not ip.is_multicast
 
 
@@ -3700,7 +3796,8 @@ def connect(host: str, port: int, policy: str, seconds: float) -> socket:
     """Resolve once and connect to that very address, so that a name can't change its answer after the check."""
     import socket
 
-    addresses = list(dict.fromkeys(str(info[4][0]) for info in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)))
+    answers = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    addresses = list(dict.fromkeys(str(address[0]) for *_, address in answers))
     if policy != "any" and not all(map(is_public, addresses)):
         raise Refusal(f"{host} is a private address; the user can allow those with MEMNOOK_DOWNLOADS=any")
     for address in addresses[:-1]:
@@ -3709,102 +3806,95 @@ def connect(host: str, port: int, policy: str, seconds: float) -> socket:
     return socket.create_connection((addresses[-1], port), seconds)
 
 
-def fetch(url: str, policy: str, deadline: float) -> bytes:
+@contextmanager
+def http_get(url: str, policy: str, deadline: float) -> Iterator[HTTPResponse]:
     import ssl
     from http.client import HTTPConnection
-    from urllib.parse import quote, urljoin, urlsplit, urlunsplit
+    from urllib.parse import quote, urlsplit, urlunsplit
+
+    parts = urlsplit(url)
+    usual_port = {"http": 80, "https": 443}.get(parts.scheme)
+    if not usual_port or not parts.hostname:
+        raise Refusal("only http and https addresses are downloaded")
+    seconds = max(0.1, deadline - time.monotonic())
+    client = HTTPConnection(parts.hostname, parts.port or usual_port)
+    client.default_port = usual_port
+    client.sock = connect(client.host, client.port, policy, seconds)
+    try:
+        client.sock.settimeout(seconds)
+        if parts.scheme == "https":
+            client.sock = ssl.create_default_context().wrap_socket(client.sock, server_hostname=client.host)
+        target = quote(urlunsplit(("", "", parts.path or "/", parts.query, "")), safe="%/?:@!$&'()*+,;=")
+        client.request("GET", target, headers={"User-Agent": f"memnook/{__version__}", "Accept": "image/*"})
+        yield client.getresponse()
+    finally:
+        client.close()
+
+
+def response_body(response: HTTPResponse, deadline: float) -> bytes:
+    data = bytearray()
+    while len(data) + (response.length or 0) <= MAX_IMAGE_BYTES and time.monotonic() < deadline:
+        piece = response.read1(1 << 16)
+        if not piece and response.length:  # which counts down what the server promised
+            raise Refusal("the download broke off; try again")
+        if not piece:
+            return bytes(data)
+        data += piece
+    raise Refusal(f"it is over the limit of {MAX_IMAGE_BYTES >> 20} MB, or too slow")
+
+
+def fetch(url: str, policy: str, deadline: float) -> bytes:
+    from urllib.parse import urljoin
 
     for _ in range(MOST_REDIRECTS + 1):
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise Refusal("only http and https addresses are downloaded")
-        secure, seconds = parts.scheme == "https", max(0.1, deadline - time.monotonic())
-        client = HTTPConnection(parts.hostname, parts.port or (443 if secure else 80))
-        client.default_port = 443 if secure else 80
-        client.sock = connect(client.host, client.port, policy, seconds)
-        try:
-            client.sock.settimeout(seconds)
-            if secure:
-                client.sock = ssl.create_default_context().wrap_socket(client.sock, server_hostname=client.host)
-            target = quote(urlunsplit(("", "", parts.path or "/", parts.query, "")), safe="%/?:@!$&'()*+,;=")
-            client.request("GET", target, headers={"User-Agent": f"memnook/{__version__}", "Accept": "image/*"})
-            response, data = client.getresponse(), bytearray()
-            if response.status in (301, 302, 303, 307, 308):
-                url = urljoin(url, response.getheader("Location", "").encode("latin-1").decode(errors="replace"))
-                continue
-            if response.status != 200:
+        with http_get(url, policy, deadline) as response:
+            if response.status == 200:
+                return response_body(response, deadline)
+            if response.status not in REDIRECTS:
                 raise Refusal(f"the server answered {response.status}; check the address")
-            while len(data) + (response.length or 0) <= MAX_IMAGE_BYTES and time.monotonic() < deadline:
-                if not (piece := response.read1(1 << 16)):
-                    if response.length:
-                        raise Refusal("the download broke off; try again")
-                    return bytes(data)
-                data += piece
-            raise Refusal(f"it is over the limit of {MAX_IMAGE_BYTES >> 20} MB, or too slow")
-        finally:
-            client.close()
+            location = response.getheader("Location", "").encode("latin-1").decode(errors="replace")
+        url = urljoin(url, location)
     raise Refusal(f"it redirects more than {MOST_REDIRECTS} times")
 
 
-def download(url: str, policy: str, deadline: float) -> bytes:
+def download(url: str, policy: str, deadline: float, job: Job) -> bytes:
     """A thread does the work, because a slow resolver or a trickle of headers heeds no socket timeout."""
     if policy == "off":
         raise Refusal("downloads are off (MEMNOOK_DOWNLOADS); save the picture and give its path")
     if time.monotonic() >= deadline:
-        raise Refusal(f"the downloads took over {DOWNLOAD_SECONDS} s in all")
-    outcome: SimpleQueue[bytes | Exception] = SimpleQueue()
+        raise Refusal(f"the downloads took over {DOWNLOAD_SECONDS:g} s in all")
+    outcome: list[bytes | Exception] = []
 
     def run() -> None:
         try:
-            outcome.put(fetch(url, policy, deadline))
+            outcome.append(fetch(url, policy, deadline))
         except Exception as error:  # handed to the thread that waits
-            outcome.put(error)
+            outcome.append(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    try:
-        result = outcome.get(timeout=max(0, deadline - time.monotonic()))
-    except Empty:
-        raise Refusal(f"the download took over {DOWNLOAD_SECONDS} s") from None
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    while not outcome:
+        job.check()
+        if time.monotonic() >= deadline:
+            raise Refusal(f"the download took over {DOWNLOAD_SECONDS:g} s")
+        thread.join(0.02)
+    [result] = outcome
     if isinstance(result, Exception):
         raise Refusal(shortened(cause_of(result), 200))
     return result
 
 
-def reveal(path: str, *, select: bool) -> None:
-    """Open a picture or a folder; with `select`, the folder that holds it."""
-    import subprocess
+# ==== terms ===========================================================================================================
+# From text to the terms that are indexed, and from a question to weighted terms.
 
-    system = system_name()
-    if system in ("windows", "wsl"):
-        target = os.fsdecode(output_of("wslpath", "-w", path)).rstrip("\n") if system == "wsl" else path
-        if not target:
-            raise Refusal("wslpath could not name it for Windows. Give the user the path instead.")
-        if sys.platform == "win32" and not select:
-            os.startfile(target, "explore" if os.path.isdir(path) else "open")
-            return
-        command = ["explorer.exe", *["/select,"] * select, target]
-    elif system == "macos":
-        command = ["open", *["-R"] * select, path]
-    elif any(os.environ.get(sign) for sign, _, _ in LINUX_CLIPBOARDS):
-        command = ["xdg-open", os.path.dirname(path) if select else path]
-    else:
-        raise Refusal(
-            "There is no desktop here (neither DISPLAY nor WAYLAND_DISPLAY is set). Give the user the path instead."
-        )
-    if not (program := find_program(command[0])):
-        raise Refusal(f"{command[0]} was not found, so nothing can be opened. Give the user the path instead.")
-    null = subprocess.DEVNULL
-    viewer = subprocess.Popen([program, *command[1:]], stdin=null, stdout=null, stderr=null, start_new_session=True)
-    with suppress(subprocess.TimeoutExpired):  # some stay until their window closes
-        if viewer.wait(1) and command[0] != "explorer.exe":  # which exits with 1 even when it works
-            raise Refusal(f"{command[0]} could not open it. Give the user the path instead.")
-
-
-# ==== ranking =========================================================================================================
-# From text to terms, from terms to BM25 scores, and from a text to the passage that answers.
-#
-# A term's first character gives its kind: "=" a stem, "^" a word's first four characters, "~" a 4-gram, "'" a word as
-# written, "!" a term of the note's name or title, "<" and ">" the spelling lists. CJK and Thai grams stand bare.
+# A term's first character gives its kind. Characters and grams of the scripts without spaces stand bare.
+STEM = "="
+PREFIX = "^"  # a word's first four characters
+GRAM = "~"  # any four characters of "^word$"
+WRITTEN = "'"  # a word as it is, to offer as a spelling
+LABEL = "!"  # before another term, which then comes from the note's name or title
+OVERLONG = STEM + "…"  # the text has a word that was cut to LONGEST_WORD
+LONGEST_WORD = 40
 
 CJK = "\u1100-\u11ff\u3005-\u3007\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u9fff\uac00-\ud7a3\U00020000-\U000323af"
 UNSPACED = "\u0e01-\u0e3a\u0e40-\u0e4e\u0e81-\u0ece\u1000-\u103f\u1780-\u17d3"  # Thai, Lao, Burmese, Khmer
@@ -3815,36 +3905,35 @@ FUNCTION_WORDS = set(
     the their them then there these they this those through to too under until up us ve very was we were what when where
     which while who whom whose why will with would you your""".split()
 )
-ASKING = "[怎么麼什吗嗎呢哪]|如何|是否|多少|[请請][问問]"  # rare in notes, so they would count for much
-# Weights in a query; all else weighs 1.
-BIGRAM, GRAM, FUNCTION_WORD, NUMBER_PART, LABEL, RESPELLED = 0.6, 0.25, 0.4, 0.15, 0.25, 0.7
-ACCENTS_ON, ACCENTS_OFF = 1.5, 0.3
-K1, B = 1.2, 0.75
-ENOUGH_OF_QUERY, ENOUGH_OF_BEST = 0.4, 0.5  # what a note with only fragments of the query must score, as shares
-LONGEST_WORD, OVERLONG = 40, "=…"
-MOST_NEEDLES, SPOTS_PER_NEEDLE, FAINT_MATCHES = 16, 200, 5
-PASSAGE_CHARS, PASSAGE_SHARE, REORDERED = 120, 0.5, 5  # the best passage's part in ordering the first few hits
+QUESTION_WORDS = "[怎么麼什吗嗎呢哪]|如何|是否|多少|[请請][问問]"  # rare in notes, so they would count for much
+STROKED_LETTERS = {"ø": "o", "ł": "l", "đ": "d", "ı": "i"}  # which Unicode does not take apart
+CAMEL_HUMP = r"[A-Z]?[a-z]{2,}|[A-Z]{2,}(?![a-z])"
 
-# Term frequency and note length are each kept as one byte, a logarithm with STEPS to the octave. Their sum then stands
-# for tf / K, of which BM25's saturation is a function, so one addition and one translate score a term in all notes.
-STEPS, LOWEST_TF, MOST_TF = 12, 85, 64
-TF_CODES = bytes([0] + [LOWEST_TF + round(STEPS * math.log2(min(tf, MOST_TF))) for tf in range(1, 256)])
-SATURATION = bytes(LOWEST_TF) + bytes(round(255 / (1 + 2 ** ((145 - n) / STEPS))) for n in range(LOWEST_TF, 256))
-PRESENT = b"\0" + b"\xff" * 255
-FLAT, RECENT_BYTES = SATURATION.translate(PRESENT), 8 << 20
-SCORE_UNIT = 128 * 255 / (1 + K1)  # what one point of BM25 comes to in a lane
-SPARSE, DENSE = b"s", b"d"  # postings: a note's number for each occurrence, or a byte for each note
-PUNCTUATION = bytes(byte if chr(byte).isalnum() or byte > 127 or byte in b"+#" else 32 for byte in range(256))
+# Weights in a query; all else weighs 1.
+BIGRAM_WEIGHT = 0.6
+GRAM_WEIGHT = 0.25
+FUNCTION_WORD_WEIGHT = 0.4
+NUMBER_PART_WEIGHT = 0.15  # as the 03 of a date
+WITH_ACCENTS_WEIGHT = 1.5
+WITHOUT_ACCENTS_WEIGHT = 0.3
+
+
+class Scripts(NamedTuple):
+    """A text, parted by how each script is cut into terms."""
+
+    words: list[str]
+    cjk: list[str]  # runs of Chinese, Japanese or Korean
+    unspaced: list[str]  # runs in other scripts that have no spaces
 
 
 @cache
 def word_pattern() -> re.Pattern[str]:
     """A word with its combining marks, or several joined as in blue-green, snake_case, 1.2.3 and C++."""
-    marks = "".join(c for c in map(chr, range(0x300, 0x1E00)) if unicodedata.category(c)[0] == "M")
+    marks = "".join(mark for mark in map(chr, range(0x300, 0x1E00)) if unicodedata.category(mark).startswith("M"))
     return re.compile(rf"[^\W_]+(?:[{marks}]+[^\W_]*|[-_.][^\W_]+){{0,30}}(?:\+\+|#(?!\w))?")
 
 
-def narrow(text: str) -> str:
+def normal_width(text: str) -> str:
     """NFKC. Chinese punctuation is replaced first, since that lets most texts pass its quick check."""
     if not text.isascii():
         for wide, usual in zip("，：；（）！？\u3000", ",:;()!? "):
@@ -3853,8 +3942,8 @@ def narrow(text: str) -> str:
 
 
 @cache
-def bare_letter(letter: str) -> str:
-    return {"ø": "o", "ł": "l", "đ": "d", "ı": "i"}.get(letter) or unicodedata.normalize("NFD", letter)[0]
+def without_accent(letter: str) -> str:
+    return STROKED_LETTERS.get(letter) or unicodedata.normalize("NFD", letter)[0]
 
 
 def fold(text: str) -> str:
@@ -3862,23 +3951,38 @@ def fold(text: str) -> str:
     text = text.casefold()
     if text.isascii():
         return text
-    return re.sub("[\xe0-\u024f\u1e00-\u1eff]", lambda found: bare_letter(found[0]), text.replace("i\u0307", "i"))
+    text = text.replace("i\u0307", "i")  # what is left of a Turkish İ
+    return re.sub("[\xe0-\u024f\u1e00-\u1eff]", lambda found: without_accent(found[0]), text)
 
 
-def split_scripts(text: str) -> tuple[list[str], list[str], list[str]]:
-    """A text's words, CJK runs, and runs in other scripts that have no spaces."""
-    text = narrow(text)
-    if "/" in text or "年" in text:
-        text += "".join(" {}-{}-{}".format(*day) for day in re.findall(r"(\d{4})[/年](\d\d?)[/月](\d\d?)", text))
+def split_scripts(text: str) -> Scripts:
+    text = normal_width(text)
+    if "/" in text or "年" in text:  # such dates are added again in the form that makes one word
+        days = re.findall(r"(\d{4})[/年](\d\d?)[/月](\d\d?)", text)
+        text += "".join(" " + "-".join(day) for day in days)
     if text.isascii():
-        return word_pattern().findall(text), [], []
-    pieces = re.split(f"([{CJK}]+)|([{UNSPACED}]+)", text)
+        return Scripts(word_pattern().findall(text), [], [])
+    pieces = re.split(f"([{CJK}]+)|([{UNSPACED}]+)", text)  # in threes: other text, then each of the two groups
     words = word_pattern().findall(" ".join(pieces[::3]))
-    return words, list(filter(None, pieces[1::3])), list(filter(None, pieces[2::3]))
+    return Scripts(words, list(filter(None, pieces[1::3])), list(filter(None, pieces[2::3])))
 
 
 def grams(run: str, size: int) -> list[str]:
     return [run[at : at + size] for at in range(len(run) - size + 1)]
+
+
+def grams_or_whole(runs: Iterable[str], size: int) -> list[str]:
+    """The grams of each run, or the run itself if it is shorter than one."""
+    return [gram for run in runs for gram in grams(run, size) or [run]]
+
+
+def without_verb_ending(word: str) -> str:
+    """Such as "walking" to "walk" and "stopped" to "stop"; but "need", "sing" and "string" stay."""
+    rest = word.removesuffix("ing") if word.endswith("ing") else word.removesuffix("ed")
+    if rest == word or len(rest) < 3 or word.endswith("eed") or set(rest).isdisjoint("aeiouy"):
+        return word
+    doubled = len(rest) > 3 and rest[-1] == rest[-2] and rest[-1] not in "lsz"
+    return rest[:-1] if doubled else rest
 
 
 def stem(word: str) -> str:
@@ -3889,36 +3993,38 @@ def stem(word: str) -> str:
         word = word[:-2]
     elif word.endswith("s") and not word.endswith(("ss", "us", "is")):
         word = word[:-1]
-    for ending in ("ing", "ed"):
-        rest = word.removesuffix(ending)
-        if rest != word and len(rest) > 2 and not word.endswith("eed") and not set(rest).isdisjoint("aeiouy"):
-            word = rest[:-1] if rest[-1] == rest[-2] and rest[-1] not in "lsz" and len(rest) > 3 else rest
-            break
-    if len(word) > 3 and word[-1] in "ey":
-        return word[:-1] + "i" * (word[-1] == "y")
+    word = without_verb_ending(word)
+    if len(word) > 3 and word.endswith("e"):
+        return word[:-1]
+    if len(word) > 3 and word.endswith("y"):
+        return word[:-1] + "i"
     return word
 
 
 def split_word(word: str) -> tuple[list[str], list[str]]:
-    """A word's folded pieces, and its other readings: the whole of a compound, the humps of camelCase, a date."""
+    """A word's folded pieces, and its other readings: the humps of camelCase, a date, a version, a compound whole."""
     folded = fold(word)
     pieces = [folded] if folded.isalnum() else re.split("[-_.]", folded)
-    others = []
-    mixed_case = word.isascii() and not word[1:].islower()
-    if mixed_case and len(humps := re.findall(r"[A-Z]?[a-z]{2,}|[A-Z]{2,}(?![a-z])", word)) > len(pieces):
-        others = [hump.lower() for hump in humps if hump.lower() not in pieces]
-    if day := len(pieces) > 2 and re.match(r"(\d{4})([-.])(\d\d?)\2(\d\d?)(?!\d)", folded):
-        others.append(f"{day[1]}-{day[3]:0>2}-{day[4]:0>2}")
-    elif version := "." in folded and re.search(r"\d{1,9}(?:\.\d{1,9})+", folded):
-        others += {version[0]: 0, ".".join(version[0].split(".")[:2]): 0}
-    elif len(pieces) > 1:
-        others.append("".join(pieces))
-    return pieces, [other for other in others if len(other) <= LONGEST_WORD]
+    readings = []
+    if word.isascii() and not word[1:].islower():
+        humps = [hump.lower() for hump in re.findall(CAMEL_HUMP, word)]
+        if len(humps) > len(pieces):
+            readings = [hump for hump in humps if hump not in pieces]
+    if len(pieces) > 1:
+        if date := re.match(r"(?P<year>\d{4})([-.])(?P<month>\d\d?)\2(?P<day>\d\d?)(?!\d)", folded):
+            readings.append(f"{date['year']}-{date['month']:0>2}-{date['day']:0>2}")
+        elif version := re.search(r"(\d{1,9}\.\d{1,9})(?:\.\d{1,9})*", folded):
+            readings += dict.fromkeys([version[0], version[1]])  # 1.4.2 is also found as 1.4
+        else:
+            readings.append("".join(pieces))
+    return pieces, [reading for reading in readings if len(reading) <= LONGEST_WORD]
 
 
-def accented(word: str) -> list[str]:
+def accented_terms(word: str) -> list[str]:
     """The term for a short word with its accents on, since má, mà and ma are three words."""
-    return [] if word.isascii() or len(word) > 5 or fold(word) == word.casefold() else ["=" + word.casefold()]
+    if word.isascii() or len(word) > 5 or fold(word) == word.casefold():
+        return []
+    return [STEM + word.casefold()]
 
 
 def fragments(piece: str, step: int = 1) -> dict[str, float]:
@@ -3928,53 +4034,142 @@ def fragments(piece: str, step: int = 1) -> dict[str, float]:
     """
     if piece in FUNCTION_WORDS:
         return {}
-    every = ["~" + gram for gram in grams(f"^{piece}$", 4)]
-    parts = {term: GRAM * len(every) / len(every[::step]) for term in every[::step]}
-    return {**parts, "^" + (piece if piece[0].isdigit() else piece[:4]): 1}
+    every = grams(f"^{piece}$", 4)
+    chosen = every[::step]
+    weights = {GRAM + gram: GRAM_WEIGHT * len(every) / len(chosen) for gram in chosen}
+    weights[PREFIX + (piece if piece[0].isdigit() else piece[:4])] = 1
+    return weights
 
 
 def word_terms(word: str) -> list[str]:
-    pieces, others = split_word(word)
-    terms = ["=" + stem(other) for other in others] + accented(word)
-    for piece in pieces:
-        if len(piece) > LONGEST_WORD:
+    """All that is indexed for one word."""
+    pieces, readings = split_word(word)
+    terms = [STEM + stem(reading) for reading in readings] + accented_terms(word)
+    for whole_piece in pieces:
+        piece = whole_piece[:LONGEST_WORD]
+        if piece != whole_piece:
             terms.append(OVERLONG)
-            piece = piece[:LONGEST_WORD]
-        terms += ("=" + stem(piece), *fragments(piece))
+        terms.append(STEM + stem(piece))
+        terms += fragments(piece)
         if len(piece) > 2 and not re.search(r"\d", piece):
-            terms.append("'" + piece)
+            terms.append(WRITTEN + piece)
     return terms
 
 
 def key_terms(text: str) -> set[str]:
     """The terms that stand for whole words that carry meaning."""
-    words, runs, unspaced = split_scripts(text)
-    readings = [piece for word in words for piece in chain(*split_word(word))]
-    terms = {"=" + stem(piece[:LONGEST_WORD]) for piece in readings if piece not in FUNCTION_WORDS}
-    return terms.union(*(grams(run, 2) or [run] for run in runs), *(grams(run, 3) or [run] for run in unspaced))
+    words, cjk, unspaced = split_scripts(text)
+    readings = [reading for word in words for reading in chain(*split_word(word))]
+    stems = [STEM + stem(reading[:LONGEST_WORD]) for reading in readings if reading not in FUNCTION_WORDS]
+    return {*stems, *grams_or_whole(cjk, 2), *grams_or_whole(unspaced, 3)}
 
 
 def phrase_terms(phrase: str) -> set[str]:
     """Terms that every text with this phrase has, even if the phrase starts or ends inside a word."""
-    words, runs, unspaced = split_scripts(phrase)
-    pieces = (piece for word in words for piece in split_word(word)[0])
-    common = " ".join(FUNCTION_WORDS)  # which have no 4-grams in the index
-    inner = {"~" + gram for piece in pieces for gram in grams(piece, 4) if gram.isalpha() and gram not in common}
-    return inner.union(*(grams(run, 2) or [run] for run in runs), *(grams(run, 3) for run in unspaced))
+    words, cjk, unspaced = split_scripts(phrase)
+    unindexed = " ".join(FUNCTION_WORDS)  # which have no 4-grams
+    terms = set(grams_or_whole(cjk, 2))
+    for run in unspaced:
+        terms.update(grams(run, 3))
+    for word in words:
+        pieces, _ = split_word(word)
+        inner = (gram for piece in pieces for gram in grams(piece, 4))
+        terms.update(GRAM + gram for gram in inner if gram.isalpha() and gram not in unindexed)
+    return terms
 
 
-def slips_between(a: str, b: str, most: int) -> int:
-    """Insertions, deletions, changes and swaps of neighbours; any number over `most` if it takes more than that."""
-    while a and a[:1] == b[:1]:
-        a, b = a[1:], b[1:]
-    if not (a and b) or not most or abs(len(a) - len(b)) > most:
-        return max(len(a), len(b))
-    ways = [(a[1:], b[1:]), (a[1:], b), (a, b[1:]), *[(a[2:], b[2:])] * (a[:2] == b[1::-1])]
-    return 1 + min([slips_between(x, y, most - 1) for x, y in ways])
+def check_query(text: str) -> None:
+    if len(text) > MAX_QUERY_CHARS:
+        raise Refusal(f"The query has {len(text):,} characters; the limit is {MAX_QUERY_CHARS:,}. Use its key words.")
+
+
+class Query:
+    """A question as weighted terms."""
+
+    def __init__(self, text: str) -> None:
+        check_query(text)
+        self.weights: dict[str, float] = {}
+        self.sufficient: set[str] = set()  # a text that has one of these terms matches, however low it scores
+        self.words: list[str] = []
+        self.respelled: dict[str, str] = {}
+        words, cjk, unspaced = split_scripts(text)
+        for word in words:
+            self.add_word(word)
+        for run in cjk:
+            self.add_cjk(run)
+        for gram in grams_or_whole(unspaced, 3):
+            self.weights[gram] = 1
+            self.sufficient.add(gram)
+        if not self.sufficient:  # it has only function words
+            self.sufficient = {term for term in self.weights if term.startswith(STEM)}
+
+    def add_word(self, word: str) -> None:
+        pieces, readings = split_word(word)
+        with_accents = accented_terms(word)
+        is_date_or_version = bool(readings) and readings[-1][0].isdigit()
+        for piece in pieces:
+            if is_date_or_version and piece.isdigit():
+                self.add_piece(piece, NUMBER_PART_WEIGHT, with_fragments=False, suffices=False)
+            else:
+                self.add_piece(piece, WITHOUT_ACCENTS_WEIGHT if with_accents else 1, with_fragments=True)
+        for reading in readings:
+            self.add_piece(reading, 1, with_fragments=False)
+        for term in with_accents:
+            self.weights[term] = WITH_ACCENTS_WEIGHT
+
+    def add_piece(self, piece: str, weight: float, *, with_fragments: bool, suffices: bool = True) -> None:
+        piece = piece[:LONGEST_WORD]
+        whole = STEM + stem(piece)
+        self.words.append(piece)
+        if piece in FUNCTION_WORDS:
+            weight *= FUNCTION_WORD_WEIGHT
+        elif suffices:
+            self.sufficient.add(whole)
+        shares = {whole: 1.0}
+        if with_fragments:
+            shares.update(fragments(piece, step=2))
+        for term, share in shares.items():
+            self.weights[term] = max(self.weights.get(term, 0), weight * share)
+
+    def add_cjk(self, run: str) -> None:
+        asking = set("".join(re.findall(QUESTION_WORDS, run)))
+        for term in [*run, *grams(run, 2)]:
+            self.weights[term] = BIGRAM_WEIGHT if len(term) > 1 else 1
+            if not asking.isdisjoint(term):
+                self.weights[term] *= FUNCTION_WORD_WEIGHT
+        pairs = grams_or_whole([run], 2)
+        self.sufficient.update([pair for pair in pairs if asking.isdisjoint(pair)] or pairs)
+
+
+# ==== postings ========================================================================================================
+# A term's *postings* say which texts have it, and how often. Here they are made, and turned into BM25's term frequency.
+
+K1 = 1.2  # BM25's two parameters
+B = 0.75
+SPARSE = b"s"  # postings that hold a text's 16-bit number for each occurrence
+DENSE = b"d"  # postings that hold a count for each text
+MOST_DRAFT_TEXTS = 8192
+MOST_DRAFT_OCCURRENCES = 5_000_000  # these two bound the memory that indexing takes
+MOST_DRAFT_TERMS = 400_000
+RECENT_BYTES = 8 << 20  # of terms that are kept ready for the next question
+
+# A term's frequency tf and a text's K (from its length) are each kept as a *code*: a logarithm in one byte. The sum of
+# two codes stands for tf / K, and BM25's tf / (tf + K) is a function of that. So one addition of big integers and one
+# `translate` score a term in all texts.
+STEPS = 12  # codes for each doubling
+CODE_OF_ONE_TF = 85  # above every code of K, so that a smaller sum means "absent"
+CODE_OF_ONE_K = 60
+MOST_TF = 64
+TF_CODES = bytes([0] + [CODE_OF_ONE_TF + round(STEPS * math.log2(min(tf, MOST_TF))) for tf in range(1, 256)])
+SATURATION = bytes(CODE_OF_ONE_TF) + bytes(  # from a sum of codes to tf / (tf + K), out of 255
+    round(255 / (1 + 2 ** ((CODE_OF_ONE_TF + CODE_OF_ONE_K - total) / STEPS))) for total in range(CODE_OF_ONE_TF, 256)
+)
+PRESENT = b"\0" + b"\xff" * 255
+NO_SATURATION = SATURATION.translate(PRESENT)
 
 
 def tally(counts: bytearray, first: int, numbers: bytes | bytearray) -> None:
-    """Count each text's occurrences, up to 255."""
+    """Count each text's occurrences, up to 255. Text 0 is counted at counts[first]."""
     view = memoryview(counts)[first:] if first else counts
     for number in memoryview(numbers).cast("H"):
         try:  # noqa: SIM105 (`suppress` would cost more than the loop itself)
@@ -3983,32 +4178,42 @@ def tally(counts: bytearray, first: int, numbers: bytes | bytearray) -> None:
             pass
 
 
+def spelling_lists(word: str, length: int) -> tuple[str, str]:
+    """The two terms whose "postings" list the words of a length that start, or end, as this one does."""
+    return f"<{word[0]}{length}", f">{word[-1]}{length}"
+
+
 class Draft:
     """Postings in the making, for a bounded number of texts."""
 
     def __init__(self) -> None:
-        self.words: dict[str, bytearray] = defaultdict(bytearray)
+        self.words: dict[str, bytearray] = defaultdict(bytearray)  # a word's terms are worked out once, in `finish`
         self.terms: dict[str, bytearray] = defaultdict(bytearray)
-        self.texts = self.occurrences = 0
+        self.texts = 0
+        self.occurrences = 0
 
     @property
     def full(self) -> bool:
-        return self.texts >= 8192 or self.occurrences > 5_000_000 or 8 * len(self.words) + len(self.terms) > 400_000
+        terms = len(self.terms) + 8 * len(self.words)
+        return self.texts >= MOST_DRAFT_TEXTS or self.occurrences > MOST_DRAFT_OCCURRENCES or terms > MOST_DRAFT_TERMS
 
     def add(self, text: str, label: str = "") -> int:
-        """Take in one text, and return its length. A word's terms are worked out once, in `finish`."""
-        words, runs, unspaced = split_scripts(text)
-        characters = "".join(runs)
-        terms = [*characters, *chain.from_iterable(map(add, run, run[1:]) for run in runs)]
-        terms += chain.from_iterable(grams(run, 3) or [run] for run in unspaced)
-        length = len(words) + len(characters) + sum(map(len, unspaced))
-        terms += ["!" + term for term in key_terms(label)] if label else []
+        """Take in one text, and return its length."""
+        words, cjk, unspaced = split_scripts(text)
+        characters = "".join(cjk)
+        terms = list(characters)
+        for run in cjk:
+            terms += map(add, run, run[1:])  # its pairs
+        terms += grams_or_whole(unspaced, 3)
+        if label:
+            terms += [LABEL + term for term in key_terms(label)]
         number = self.texts.to_bytes(2, sys.byteorder)
         for postings, keys in ((self.words, words), (self.terms, terms)):
-            deque(map(bytearray.extend, map(postings.__getitem__, keys), repeat(number)), 0)  # a loop that runs in C
+            # `for key in keys: postings[key] += number`, as a loop that runs in C
+            deque(map(bytearray.extend, map(postings.__getitem__, keys), repeat(number)), maxlen=0)
         self.texts += 1
         self.occurrences += 2 * len(words) + len(terms)
-        return length
+        return len(words) + len(characters) + sum(map(len, unspaced))
 
     def drained(self) -> Iterator[tuple[str, bytes | bytearray]]:
         """Each term with its occurrences, freeing the draft on the way. A word's are joined only when they are due."""
@@ -4024,94 +4229,26 @@ class Draft:
             yield term, b"".join(parts)
 
     def finish(self) -> dict[str, bytes]:
-        postings, spellings = {}, defaultdict(list)
+        postings = {}
+        spellings = defaultdict(list)
         for term, numbers in self.drained():
-            if term[0] == "'":
-                spellings[f"<{term[1]}{len(term) - 1}"].append(term[1:])
-                spellings[f">{term[-1]}{len(term) - 1}"].append(term[1:])
+            if term.startswith(WRITTEN):
+                word = term[1:]
+                for key in spelling_lists(word, len(word)):
+                    spellings[key].append(word)
             if len(numbers) <= 8 + self.texts // 4:
                 postings[term] = SPARSE + numbers
             else:
                 counts = bytearray(self.texts)
                 tally(counts, 0, numbers)
                 postings[term] = DENSE + counts
-        postings.update((key, " ".join(words).encode()) for key, words in spellings.items())
+        for key, words in spellings.items():
+            postings[key] = " ".join(words).encode()
         return postings
 
 
-def picked(postings: Mapping[str, bytes], terms: Sequence[str]) -> dict[str, bytes]:
+def postings_of(postings: Mapping[str, bytes], terms: Sequence[str]) -> dict[str, bytes]:
     return {term: postings[term] for term in terms if term in postings}
-
-
-def check_query(text: str) -> None:
-    if len(text) > MAX_QUERY_CHARS:
-        raise Refusal(f"The query has {len(text):,} characters; the limit is {MAX_QUERY_CHARS:,}. Use its key words.")
-
-
-class Query:
-    """A question as weighted terms. A text that has one of its `anchors` matches, however low it scores."""
-
-    def __init__(self, text: str) -> None:
-        check_query(text)
-        self.weights: dict[str, float] = {}
-        self.anchors: set[str] = set()
-        self.words: list[str] = []
-        self.respelled: dict[str, str] = {}
-        words, runs, unspaced = split_scripts(text)
-        for word in words:
-            (pieces, others), exact = split_word(word), accented(word)
-            for piece in pieces:
-                if piece.isdigit() and others and others[-1][0].isdigit():  # as the 03 of a date
-                    self.add_word(piece[:LONGEST_WORD], NUMBER_PART, anchor=False, whole_only=True)
-                else:
-                    self.add_word(piece[:LONGEST_WORD], ACCENTS_OFF if exact else 1)
-            for other in others:
-                self.add_word(other, 1, whole_only=True)
-            self.weights.update(dict.fromkeys(exact, ACCENTS_ON))
-        for run in runs:
-            asking = set("".join(re.findall(ASKING, run)))
-            for term in [*run, *grams(run, 2)]:
-                light = not asking.isdisjoint(term)
-                self.weights[term] = (BIGRAM if len(term) > 1 else 1) * (FUNCTION_WORD if light else 1)
-            pairs = grams(run, 2) or [run]
-            self.anchors.update([pair for pair in pairs if asking.isdisjoint(pair)] or pairs)
-        for run in unspaced:
-            self.weights.update(dict.fromkeys(grams(run, 3) or [run], 1))
-            self.anchors.update(grams(run, 3) or [run])
-        self.anchors = self.anchors or {term for term in self.weights if term[0] == "="}
-
-    def add_word(self, word: str, weight: float, *, anchor: bool = True, whole_only: bool = False) -> None:
-        light, whole = word in FUNCTION_WORDS, "=" + stem(word)
-        for term, share in {whole: 1, **({} if whole_only else fragments(word, 2))}.items():
-            self.weights[term] = max(self.weights.get(term, 0), weight * share * (FUNCTION_WORD if light else 1))
-        self.words.append(word)
-        if anchor and not light:
-            self.anchors.add(whole)
-
-
-class Ranking(NamedTuple):
-    """What a query found: the matching texts, every text's score, and what each term was worth."""
-
-    query: Query
-    matches: list[int]
-    scores: Sequence[int]
-    worth: Mapping[str, float]
-    faint: bool  # nothing matched, so these only share Han characters with it, and few should be shown
-
-    def needles(self) -> dict[str, float]:
-        """Strings to look for in folded text whose punctuation is blanked, with their weights."""
-        needles = {term: worth for term, worth in self.worth.items() if term[0] not in "=^~!"}
-        for word in self.query.words:
-            whole = stem(word)
-            worth = self.worth.get("=" + whole, 0)
-            root = re.sub(r"[-.]", " ", os.path.commonprefix([word, re.sub("(?<=...)i$", "", whole)]))
-            if worth:
-                needles[f" {word} " if len(word) < 4 else " " + root] = 2 * worth
-                needles[root] = worth * min(len(root) / 4, 1) ** 3
-            elif len(word) > 4:
-                needles.update({gram: self.worth["~" + gram] for gram in grams(word, 4) if "~" + gram in self.worth})
-        best = sorted(needles, key=needles.__getitem__, reverse=True)[:MOST_NEEDLES]
-        return {needle: needles[needle] for needle in best if 10 * needles[needle] > needles[best[0]]}
 
 
 @lru_cache(4096)
@@ -4119,74 +4256,45 @@ def length_code(length: int) -> int:
     return min(255, round(STEPS * math.log2(max(length, 1))))
 
 
-def above(scores: array[int], least: int) -> int:
-    """A mask with a byte for each score, not zero where the score is above `least`. Carries do the comparing."""
-    order = sys.byteorder
-    raised = int.from_bytes(scores, order) + int.from_bytes(array("I", [2**31 - 1 - least]) * len(scores), order)
-    return little_endian(
-        raised.to_bytes(4 * len(scores), order)[3 * (order == "little") :: 4].translate(bit_field(7, 1))
-    )
-
-
 @lru_cache(4)
-def length_norms(average: int) -> bytes:
-    """From the code of a text's length to the code of BM25's K, given the code of the average length."""
-    ks = (K1 * (1 - B + B * 2 ** ((code - average) / STEPS)) for code in range(256))
-    return bytes(max(0, 60 - round(STEPS * math.log2(k))) for k in ks)
+def k_code_table(average: int) -> bytes:
+    """From the code of a text's length to the code of its K, given the code of the average length."""
+    codes = []
+    for code in range(256):
+        relative_length = 2 ** ((code - average) / STEPS)
+        k = K1 * (1 - B + B * relative_length)
+        codes.append(max(0, CODE_OF_ONE_K - round(STEPS * math.log2(k))))
+    return bytes(codes)
 
 
-class Impact(NamedTuple):
+class Frequencies(NamedTuple):
     """A term's saturated frequency in each living text, out of 255."""
 
-    users: int
+    texts: int  # how many have it
     rare: dict[int, int]  # by the text's number, for a rare term
     common: int  # else for all texts at once, a byte each
 
 
-@lru_cache(2)
-def quarter_masks(count: int) -> list[int]:
-    return [little_endian(b"\xff\0\0\0" * count) << 8 * first for first in range(4)]
-
-
-def summed(
-    impacts: Mapping[str, Impact], worth: Mapping[str, float], anchors: set[str], size: int
-) -> tuple[array[int], int]:
-    """Each text's BM25 score, and a mask of the texts that have an anchor.
-
-    Common terms are added up for every fourth text at a time, which leaves each sum a lane of 32 bits.
-    """
-    masks, totals, anchored = quarter_masks(size // 4 + 1), [0] * 4, 0
-    factors = {term: math.ceil(128 * value) for term, value in worth.items()}
-    for term, factor in factors.items():
-        if common := impacts[term].common:
-            totals = [total + factor * (common & mask) for total, mask in zip(totals, masks)]
-            anchored |= common if term in anchors else 0
-    scores, marks = array("I", bytes(4 * size)), bytearray(size)
-    for first, total in enumerate(totals):
-        scores[first::4] = lanes_as_array(total >> 8 * first, "I", len(range(first, size, 4)))
-    for term, factor in factors.items():
-        for number, level in impacts[term].rare.items():
-            scores[number] += factor * level
-        for number in impacts[term].rare if term in anchors else ():
-            marks[number] = 1
-    return scores, anchored | little_endian(marks)
-
-
 class Corpus:
-    """Texts that can be ranked. They are numbered through a row of segments, each with its own postings."""
+    """Texts that can be ranked, numbered as they were added. One that is retired keeps its number."""
 
     def __init__(self) -> None:
-        self.segments: list[tuple[int, int, Callable[[Sequence[str]], Mapping[str, bytes]]]] = []
+        self.parts: list[tuple[int, Callable[[Sequence[str]], Mapping[str, bytes]]]] = []  # first number, and look-up
         self.lengths = array("I")
         self.length_codes = bytearray()
-        self.alive = bytearray()  # 255, or 0 for a text that has been replaced or removed
-        self.count = self.total_length = 0
-        self.recent: dict[str, Impact] = {}
-        self.norms, self.packed = bytearray(), (0, 0)  # each text's K; that and `alive` as integers
+        self.alive = bytearray()  # 255, or 0 for a text that has been retired
+        self.count = 0  # of living texts
+        self.total_length = 0
+        # The rest is worked out again after the texts have changed.
+        self.recent: dict[str, Frequencies] = {}
+        self.k_codes = bytearray()
+        self.k_lanes = 0
+        self.alive_lanes = 0
 
     def extend(self, lengths: Sequence[int], look_up: Callable[[Sequence[str]], Mapping[str, bytes]]) -> None:
+        """Add the texts of one draft, given their lengths and a way to get their postings."""
         self.recent.clear()
-        self.segments.append((len(self.alive), len(lengths), look_up))
+        self.parts.append((len(self.alive), look_up))
         self.lengths.extend(lengths)
         self.length_codes.extend(map(length_code, lengths))
         self.alive += b"\xff" * len(lengths)
@@ -4199,192 +4307,383 @@ class Corpus:
         self.count -= 1
         self.total_length -= self.lengths[number]
 
-    def postings(self, terms: Iterable[str]) -> dict[str, list[tuple[int, bytes]]]:
-        """For each term that occurs, its postings in each segment, with that segment's first number."""
-        wanted, found = list(terms), defaultdict(list)
-        for first, _, look_up in self.segments if wanted else ():
-            for term, data in look_up(wanted).items():
-                found[term].append((first, data))
+    def postings(self, terms: Sequence[str]) -> dict[str, list[tuple[int, bytes]]]:
+        """For each term that occurs, its postings in each part, with that part's first number."""
+        found: dict[str, list[tuple[int, bytes]]] = defaultdict(list)
+        if terms:
+            for first, look_up in self.parts:
+                for term, data in look_up(terms).items():
+                    found[term].append((first, data))
         return found
 
-    def spread(self, postings: Iterable[tuple[int, bytes]]) -> bytearray:
-        """A term's frequency in every text."""
-        codes = bytearray(len(self.alive))
+    def counts(self, postings: Iterable[tuple[int, bytes]]) -> bytearray:
+        """How often a term occurs in every text."""
+        counts = bytearray(len(self.alive))
         for first, data in postings:
-            if data[:1] == DENSE:
-                codes[first : first + len(data) - 1] = data[1:]
+            if data.startswith(DENSE):
+                counts[first : first + len(data) - 1] = data[1:]
             else:
-                tally(codes, first, data[1:])
-        return codes
+                tally(counts, first, data[1:])
+        return counts
 
-    def impact(self, postings: Sequence[tuple[int, bytes]], saturation: bytes) -> Impact:
+    def saturate(self, postings: Sequence[tuple[int, bytes]], saturation: bytes) -> Frequencies:
         size = len(self.alive)
-        if all(data[:1] == SPARSE for _, data in postings) and sum(len(data) for _, data in postings) <= size // 20:
-            counts = Counter([first + n for first, data in postings for n in array("H", data[1:])])
-            norms, alive = self.norms, self.alive
-            rare = {n: saturation[TF_CODES[tf if tf < 256 else 255] + norms[n]] for n, tf in counts.items() if alive[n]}
-            return Impact(len(rare), rare, 0)
-        codes = (little_endian(self.spread(postings).translate(TF_CODES)) & self.packed[1]) + self.packed[0]
-        levels = codes.to_bytes(size, "little").translate(saturation)
-        return Impact(size - levels.count(0), {}, little_endian(levels))
+        all_sparse = all(data.startswith(SPARSE) for _, data in postings)
+        if all_sparse and sum(len(data) for _, data in postings) <= size // 20:
+            counts = Counter([first + number for first, data in postings for number in array("H", data[1:])])
+            rare = {
+                number: saturation[TF_CODES[min(count, MOST_TF)] + self.k_codes[number]]
+                for number, count in counts.items()
+                if self.alive[number]
+            }
+            return Frequencies(len(rare), rare, 0)
+        tf_lanes = little_endian(self.counts(postings).translate(TF_CODES)) & self.alive_lanes
+        levels = (tf_lanes + self.k_lanes).to_bytes(size, "little").translate(saturation)
+        return Frequencies(size - levels.count(0), {}, little_endian(levels))
 
-    def impacts(self, terms: Sequence[str]) -> dict[str, Impact]:
-        """What each term does for each text. The latest are kept, since questions share their commonest terms."""
-        found = self.postings(term for term in terms if term not in self.recent)
-        if not self.recent:  # the texts have changed
-            self.norms = self.length_codes.translate(length_norms(length_code(self.total_length // (self.count or 1))))
-            self.packed = little_endian(self.norms), little_endian(self.alive)
-        impacts = {}
+    def frequencies(self, terms: Sequence[str]) -> dict[str, Frequencies]:
+        """Of each term that a living text has. The latest are kept, since questions share their commonest terms."""
+        if not self.recent:
+            average = length_code(self.total_length // (self.count or 1))
+            self.k_codes = self.length_codes.translate(k_code_table(average))
+            self.k_lanes = little_endian(self.k_codes)
+            self.alive_lanes = little_endian(self.alive)
+        postings = self.postings([term for term in terms if term not in self.recent])
+        found = {}
         for term in terms:
-            impact = self.recent.pop(term, None)
-            if impact is None and term in found:  # a name counts the same however long its note is
-                impact = self.impact(found[term], FLAT if term[0] == "!" else SATURATION)
-            if impact and impact.users:
-                impacts[term] = self.recent[term] = impact
-        for term in list(islice(self.recent, max(0, len(self.recent) - RECENT_BYTES // (2 * len(self.norms) + 2000)))):
+            frequencies = self.recent.pop(term, None)
+            if frequencies is None and term in postings:
+                saturation = (
+                    NO_SATURATION if term.startswith(LABEL) else SATURATION
+                )  # a name counts the same in any note
+                frequencies = self.saturate(postings[term], saturation)
+            if frequencies and frequencies.texts:
+                found[term] = self.recent[term] = frequencies
+        most_kept = RECENT_BYTES // (2 * len(self.alive) + 2000)
+        for term in list(islice(self.recent, max(0, len(self.recent) - most_kept))):
             del self.recent[term]
-        return impacts
+        return found
 
     def having_all(self, terms: set[str]) -> bytes:
         """A byte for each text, set if it has all these terms, or words too long to tell."""
-        found, mask = self.postings([*terms, OVERLONG]), -1
+        postings = self.postings([*terms, OVERLONG])
+        having = -1  # all bits set
         for term in terms:
-            mask &= little_endian(self.spread(found[term]).translate(PRESENT))
-        return ((mask | little_endian(self.spread(found[OVERLONG]))) & little_endian(self.alive)).to_bytes(
-            len(self.alive), "little"
-        )
+            having &= little_endian(self.counts(postings[term]).translate(PRESENT))
+        having |= little_endian(self.counts(postings[OVERLONG]))
+        return (having & little_endian(self.alive)).to_bytes(len(self.alive), "little")
 
-    def nearest_spelling(self, word: str) -> str:
-        """The commonest indexed word one slip away; else one that this is part of; else, if long, two slips away."""
-        slips, letters = 1 if len(word) < 8 else 2, set(word)
-
-        def listed(sizes: range) -> set[str]:  # of the words that start or end as this one does
-            lists = self.postings(f"{end}{size}" for end in ("<" + word[0], ">" + word[-1]) for size in sizes)
-            return set(b" ".join(data for parts in lists.values() for _, data in parts).decode().split())
-
-        alike = listed(range(len(word) - slips, len(word) + slips + 1))
-        close = [other for other in alike if len(letters.symmetric_difference(other)) <= 2 * slips]
-        near = {"'" + other: n for other in close if (n := slips_between(word, other, slips)) <= slips}
-        living = self.impacts(list(near))
-        if all(near[term] > 1 for term in living):
-            longer = listed(range(len(word) + 2, len(word) + 13))
-            holding = (other for other in longer if other.startswith(word) or (len(word) > 5 and other.endswith(word)))
-            living.update(self.impacts(["'" + other for other in sorted(holding)[:50]]))
-        return min(living, key=lambda term: (near.get(term, 1.5), -living[term].users, term), default="")[1:]
-
-    def respell(self, query: Query, impacts: dict[str, Impact]) -> None:
-        unknown = (word for word in dict.fromkeys(query.words) if "=" + stem(word) not in impacts)
-        for word in islice(unknown, 20):
-            worth_it = len(word) > 3 and word not in FUNCTION_WORDS and not re.search(r"[\d+#]", word)
-            if worth_it and (better := self.nearest_spelling(word)):
-                query.respelled[word] = better
-                query.add_word(better, RESPELLED, whole_only=True)
-                impacts.update(self.impacts(["=" + stem(better), "!=" + stem(better)]))
-
-    def rank(self, query: Query) -> Ranking:
-        impacts = self.impacts([*query.weights, *("!" + term for term in query.anchors)])
-        self.respell(query, impacts)
-        ideal, worth = 0.0, dict[str, float]()
-        for term, weight in query.weights.items():
-            users = impacts[term].users if term in impacts else 0
-            ideal += (value := weight * math.log(1 + (self.count - users + 0.5) / (users + 0.5)))
-            if users:
-                worth[term] = value
-        worth.update({term: LABEL * worth.get(term[1:], 0) for term in impacts if term[0] == "!"})
-        scores, anchored = summed(impacts, worth, query.anchors, len(self.alive))
-        enough = min(ENOUGH_OF_QUERY * ideal * SCORE_UNIT, ENOUGH_OF_BEST * max(scores) if anchored else math.inf)
-        matching = anchored | above(scores, int(enough))
-        faint = not matching and any("\u3400" <= term <= "\u9fff" for term in worth)
-        if faint:  # unlike a letter, a Han character means something by itself
-            matching = above(scores, 0)
-        numbers = compress(range(len(scores)), matching.to_bytes(len(scores), "little"))
-        return Ranking(query, list(numbers), scores, worth, faint)
+    def words_like(self, word: str, lengths: Iterable[int]) -> set[str]:
+        """The indexed words of these lengths that start or end as this one does. Some may be of retired texts."""
+        lists = self.postings([key for length in lengths for key in spelling_lists(word, length)])
+        return set(b" ".join(data for parts in lists.values() for _, data in parts).decode().split())
 
 
-def needle_spots(folded: str, needles: Mapping[str, float]) -> list[tuple[int, str]]:
+def corpus_of(texts: Sequence[str]) -> Corpus:
+    """Short texts held in memory, to be ranked just as notes are."""
+    corpus = Corpus()
+    draft = Draft()
+    lengths = []
+    for number, text in enumerate(texts, 1):
+        lengths.append(draft.add(text))
+        if draft.full or number == len(texts):
+            corpus.extend(lengths, partial(postings_of, draft.finish()))
+            draft = Draft()
+            lengths = []
+    return corpus
+
+
+# ==== ranking =========================================================================================================
+# From a query to BM25 scores, with the nearest spelling standing in for a word that no text has.
+
+LABEL_WEIGHT = 0.25
+RESPELLED_WEIGHT = 0.7
+WORTH_UNIT = 128  # a term's worth is multiplied by this, to make it a whole number
+SCORE_UNIT = WORTH_UNIT * 255 / (1 + K1)  # what one point of BM25 comes to in a lane
+# A text that has only fragments of the query matches if it reaches either of these shares.
+ENOUGH_OF_IDEAL = 0.4
+ENOUGH_OF_BEST = 0.5
+FAINT_MATCHES = 5  # shown of the texts that only share Han characters with the query
+MOST_RESPELLED = 20  # words of one query
+
+
+class Ranking(NamedTuple):
+    """What a query found."""
+
+    matches: list[int]  # the numbers of the texts that match
+    scores: Sequence[int]  # of every text, in SCORE_UNITs
+    worth: Mapping[str, float]  # of each term that occurs: its weight times its rarity
+    faint: bool  # nothing matched, so these only share Han characters with it, and few should be shown
+
+
+def rarity(having: int, total: int) -> float:
+    """BM25's inverse document frequency."""
+    return math.log(1 + (total - having + 0.5) / (having + 0.5))
+
+
+def slips_between(a: str, b: str, most: int) -> int:
+    """Insertions, deletions, changes and swaps of neighbours; any number over `most` if it takes more than that."""
+    while a and a[:1] == b[:1]:
+        a, b = a[1:], b[1:]
+    if not (a and b) or not most or abs(len(a) - len(b)) > most:
+        return max(len(a), len(b))
+    rests = [(a[1:], b[1:]), (a[1:], b), (a, b[1:])]
+    if a[:2] == b[1::-1]:
+        rests.append((a[2:], b[2:]))
+    return 1 + min(slips_between(rest_of_a, rest_of_b, most - 1) for rest_of_a, rest_of_b in rests)
+
+
+def nearest_spelling(corpus: Corpus, word: str) -> str:
+    """The commonest indexed word one slip away; else one that this is part of; else, if long, two slips away."""
+    most = 1 if len(word) < 8 else 2
+    letters = set(word)
+    distances: dict[str, float] = {}
+    for other in corpus.words_like(word, range(len(word) - most, len(word) + most + 1)):
+        if len(letters.symmetric_difference(other)) <= 2 * most and (slips := slips_between(word, other, most)) <= most:
+            distances[WRITTEN + other] = slips
+    living = corpus.frequencies(list(distances))
+    if all(distances[term] > 1 for term in living):
+        longer = corpus.words_like(word, range(len(word) + 2, len(word) + 13))
+        holding = [other for other in longer if other.startswith(word) or (len(word) > 5 and other.endswith(word))]
+        living.update(corpus.frequencies([WRITTEN + other for other in sorted(holding)[:50]]))
+    best = min(living, key=lambda term: (distances.get(term, 1.5), -living[term].texts, term), default="")
+    return best.removeprefix(WRITTEN)
+
+
+def respell(corpus: Corpus, query: Query, found: dict[str, Frequencies]) -> None:
+    """Add to the query, and to `found`, the nearest spelling of each word that no text has."""
+    unknown = [word for word in dict.fromkeys(query.words) if STEM + stem(word) not in found]
+    for word in unknown[:MOST_RESPELLED]:
+        if len(word) < 4 or word in FUNCTION_WORDS or re.search(r"[\d+#]", word):
+            continue
+        if better := nearest_spelling(corpus, word):
+            query.respelled[word] = better
+            query.add_piece(better, RESPELLED_WEIGHT, with_fragments=False)
+            term = STEM + stem(better)
+            found.update(corpus.frequencies([term, LABEL + term]))
+
+
+@lru_cache(2)
+def quarter_masks(size: int) -> list[int]:
+    """Four masks for `size` lanes of a byte, each keeping every fourth."""
+    first = little_endian(b"\xff\0\0\0" * (size // 4 + 1))
+    return [first << 8 * quarter for quarter in range(4)]
+
+
+def summed_scores(found: Mapping[str, Frequencies], worth: Mapping[str, float], size: int) -> array[int]:
+    """Each text's score. Common terms are added up for every fourth text at a time, so that a sum has 32 bits."""
+    factors = {term: math.ceil(WORTH_UNIT * value) for term, value in worth.items()}
+    common = [(factor, found[term].common) for term, factor in factors.items() if found[term].common]
+    scores = array("I", bytes(4 * size))
+    for quarter, mask in enumerate(quarter_masks(size)):
+        total = sum(factor * (levels & mask) for factor, levels in common)
+        scores[quarter::4] = lanes_as_array(total >> 8 * quarter, "I", len(range(quarter, size, 4)))
+    for term, factor in factors.items():
+        for number, level in found[term].rare.items():
+            scores[number] += factor * level
+    return scores
+
+
+def having_any(terms: Iterable[Frequencies], size: int) -> int:
+    """A lane of a byte for each text, not zero where it has one of the terms."""
+    having = 0
+    marks = bytearray(size)
+    for frequencies in terms:
+        having |= frequencies.common
+        for number in frequencies.rare:
+            marks[number] = 1
+    return having | little_endian(marks)
+
+
+def scoring_above(scores: array[int], least: int) -> int:
+    """A lane of a byte for each score, not zero where it is above `least`: there the addition sets the top bit."""
+    order = sys.byteorder
+    addends = array("I", [2**31 - 1 - least]) * len(scores)
+    sums = (int.from_bytes(scores, order) + int.from_bytes(addends, order)).to_bytes(4 * len(scores), order)
+    top_bytes = sums[3::4] if order == "little" else sums[::4]
+    return little_endian(top_bytes.translate(bit_field(7, 1)))
+
+
+def rank(corpus: Corpus, query: Query) -> Ranking:
+    size = len(corpus.alive)
+    found = corpus.frequencies([*query.weights, *(LABEL + term for term in query.sufficient)])
+    respell(corpus, query, found)
+    ideal = 0.0  # the score of an ordinary text that has each term once
+    worth = {}
+    for term, weight in query.weights.items():
+        value = weight * rarity(found[term].texts if term in found else 0, corpus.count)
+        ideal += value
+        if term in found:
+            worth[term] = value
+    for term in found:
+        if term.startswith(LABEL):
+            worth[term] = LABEL_WEIGHT * worth.get(term.removeprefix(LABEL), 0)
+    scores = summed_scores(found, worth, size)
+    matching = having_any((found[term] for term in query.sufficient if term in found), size)
+    enough = ENOUGH_OF_IDEAL * ideal * SCORE_UNIT
+    if matching:
+        enough = min(enough, ENOUGH_OF_BEST * max(scores))
+    matching |= scoring_above(scores, int(enough))
+    faint = not matching and any("\u3400" <= term <= "\u9fff" for term in worth)
+    if faint:  # unlike a letter, a Han character means something by itself
+        matching = scoring_above(scores, 0)
+    matches = list(compress(range(size), matching.to_bytes(size, "little")))
+    return Ranking(matches, scores, worth, faint)
+
+
+# ==== passages ========================================================================================================
+# Where in a text the query is answered. A *needle* is a string to look for there, in place of a term.
+
+MOST_NEEDLES = 16
+SPOTS_PER_NEEDLE = 200
+PASSAGE_CHARS = 120
+BLANK_PUNCTUATION = bytes(byte if chr(byte).isalnum() or byte > 127 or byte in b"+#" else 32 for byte in range(256))
+
+
+class BestSpot(NamedTuple):
+    """Of the passage that matches best: the position of its weightiest match, or -1; and its score."""
+
+    position: int
+    score: float
+
+
+def word_needles(word: str, worth: Mapping[str, float]) -> dict[str, float]:
+    word_stem = stem(word)
+    value = worth.get(STEM + word_stem)
+    if not value:
+        inner = grams(word, 4) if len(word) > 4 else []
+        return {gram: worth[GRAM + gram] for gram in inner if GRAM + gram in worth}
+    shared_start = os.path.commonprefix([word, re.sub("(?<=...)i$", "", word_stem)])  # "stud", for study and studies
+    root = re.sub(r"[-.]", " ", shared_start)
+    at_word_start = f" {word} " if len(word) < 4 else " " + root
+    inside_a_word = min(len(root) / 4, 1) ** 3  # a short root turns up in many words by chance
+    return {at_word_start: 2 * value, root: value * inside_a_word}
+
+
+def needles_for(query: Query, worth: Mapping[str, float]) -> dict[str, float]:
+    """The weightiest strings to look for, in folded text whose punctuation is blanked."""
+    needles = {term: value for term, value in worth.items() if not term.startswith((STEM, PREFIX, GRAM, LABEL))}
+    for word in query.words:
+        needles.update(word_needles(word, worth))
+    best = sorted(needles, key=needles.__getitem__, reverse=True)[:MOST_NEEDLES]
+    return {needle: needles[needle] for needle in best if needles[needle] > needles[best[0]] / 10}
+
+
+def needle_spots(folded: str, needles: Iterable[str]) -> list[tuple[int, str]]:
     """Where the needles occur, in order. A very common one is followed up only near the others."""
-    views: dict[bool, str] = {}
-    spots, unfinished = list[tuple[int, str]](), {}
+    haystacks: dict[str, str] = {}
+
+    def haystack_for(needle: str) -> str:
+        encoding = "ascii" if needle.isascii() else "utf-8"  # any other character ends a Latin word, as in 用AI做
+        if encoding not in haystacks:
+            haystacks[encoding] = f" {folded} ".encode(encoding, "replace").translate(BLANK_PUNCTUATION).decode()
+        return haystacks[encoding]
+
+    spots: list[tuple[int, str]] = []
+    unfinished = {}
     for needle in needles:
-        if (latin := needle.isascii()) not in views:  # any other character ends a Latin word, as in 用AI做
-            views[latin] = (
-                f" {folded} ".encode("ascii" if latin else "utf-8", "replace").translate(PUNCTUATION).decode()
-            )
-        view, most = views[latin], len(spots) + SPOTS_PER_NEEDLE
-        at = view.find(needle)
+        haystack = haystack_for(needle)
+        padding = 0 if needle.startswith(" ") else 1  # the haystack has a space in front
+        most = len(spots) + SPOTS_PER_NEEDLE
+        at = haystack.find(needle)
         while at >= 0 and len(spots) < most:
-            spots.append((at - (needle[0] != " "), needle))
-            at = view.find(needle, at + 1)
+            spots.append((at - padding, needle))
+            at = haystack.find(needle, at + 1)
         if at >= 0:
-            unfinished[needle] = at
-    rare = [spot for spot, needle in spots if needle not in unfinished] if unfinished else []
-    for needle, at in unfinished.items():
-        nearby = (views[needle.isascii()].find(needle, max(at, spot - 20), spot + PASSAGE_CHARS) for spot in rare)
-        spots += [(near - (needle[0] != " "), needle) for near in nearby if near >= 0]
+            unfinished[needle] = at, padding
+    rare_spots = [spot for spot, needle in spots if needle not in unfinished] if unfinished else []
+    for needle, (at, padding) in unfinished.items():
+        for spot in rare_spots:
+            near = haystack_for(needle).find(needle, max(at, spot - 20), spot + PASSAGE_CHARS)
+            if near >= 0:
+                spots.append((near - padding, needle))
     return sorted(spots)
 
 
-def best_spot(text: str, needles: Mapping[str, float]) -> tuple[int, float]:
-    """Of the passage that matches best, the position of its weightiest match (-1 if there is none), and its score."""
-    folded = fold(narrow(text))
-    if not (spots := needle_spots(folded, needles)) and "-" in folded:  # email may be written e-mail
-        spots = needle_spots(folded := folded.replace("-", ""), needles)
+def best_window(spots: Sequence[tuple[int, str]], needles: Mapping[str, float]) -> tuple[slice, float]:
+    """The run of spots within PASSAGE_CHARS whose different needles weigh most, and that weight."""
     inside = dict.fromkeys(needles, 0)
-    score, best, first, window = 0.0, 0.0, 0, slice(0)
+    weight = best_weight = 0.0
+    best = slice(0)
+    first = 0
     for last, (at, needle) in enumerate(spots):
-        score += 0 if inside[needle] else needles[needle]
+        if not inside[needle]:
+            weight += needles[needle]
         inside[needle] += 1
         while spots[first][0] < at - PASSAGE_CHARS:
-            gone, first = spots[first][1], first + 1
-            inside[gone] -= 1
-            score -= 0 if inside[gone] else needles[gone]
-        if score > best + 1e-6:
-            best, window = score, slice(first, last + 1)
-    lines: dict[int, dict[str, int]] = defaultdict(dict)
+            _, leaving = spots[first]
+            first += 1
+            inside[leaving] -= 1
+            if not inside[leaving]:
+                weight -= needles[leaving]
+        if weight > best_weight + 1e-6:
+            best_weight = weight
+            best = slice(first, last + 1)
+    return best, best_weight
+
+
+def unfolded_position(text: str, folded: str, position: int) -> int:
+    """Where a position in the folded text lies in the text. Folding keeps the lines, but not their lengths."""
+    folded_start = line_start(folded, position)
+    column = position - folded_start
+    low = skip_lines(text, folded.count("\n", 0, position))
+    high = line_end(text, low)
+    if high - low == line_end(folded, folded_start) - folded_start:
+        return low + column
+    while high - low > 1:  # search the line by halves
+        middle = (low + high) // 2
+        folded_length = len(fold(normal_width(text[low:middle])))
+        if folded_length <= column:
+            low = middle
+            column -= folded_length
+        else:
+            high = middle
+    return low
+
+
+def best_spot(text: str, needles: Mapping[str, float]) -> BestSpot:
+    folded = fold(normal_width(text))
+    spots = needle_spots(folded, needles)
+    if not spots and "-" in folded:  # email may be written e-mail
+        folded = folded.replace("-", "")
+        spots = needle_spots(folded, needles)
+    window, score = best_window(spots, needles)
+    by_line: dict[int, dict[str, int]] = defaultdict(dict)  # each needle's first position
     for at, needle in spots[window]:
-        lines[folded.rfind("\n", 0, at) + 1].setdefault(needle, at)
-    if not lines:
-        return -1, 0
-    start = max(lines, key=lambda line: sum(map(needles.__getitem__, lines[line])))
-    return unfolded(text, folded, lines[start][max(lines[start], key=needles.__getitem__)]), best
+        by_line[line_start(folded, at)].setdefault(needle, at)
+    if not by_line:
+        return BestSpot(-1, 0)
+    best_line = max(by_line.values(), key=lambda line: sum(map(needles.__getitem__, line)))
+    weightiest = max(best_line, key=needles.__getitem__)
+    return BestSpot(unfolded_position(text, folded, best_line[weightiest]), score)
 
 
 def phrase_spot(text: str, phrase: str) -> int:
-    folded = narrow(text).casefold()
+    """Where a phrase occurs, or -1."""
+    folded = normal_width(text).casefold()
     found = re.search(r"\s+".join(map(re.escape, comparable(phrase).split())), folded)
-    return unfolded(text, folded, found.start()) if found else -1
-
-
-def unfolded(text: str, folded: str, position: int) -> int:
-    """Where a position in the folded text lies in the text. Folding keeps the lines, but not their lengths."""
-    start, line = folded.rfind("\n", 0, position) + 1, skip_lines(text, folded.count("\n", 0, position))
-    low, high = line, text.find("\n", line) + 1 or len(text)
-    if high - low == (folded.find("\n", start) + 1 or len(folded)) - start:
-        return line + position - start
-    left = position - start
-    while high - low > 1:
-        middle = (low + high) // 2
-        size = len(fold(narrow(text[low:middle])))
-        low, high, left = (middle, high, left - size) if size <= left else (low, middle, left)
-    return low
+    return unfolded_position(text, folded, found.start()) if found else -1
 
 
 def excerpt(text: str, position: int, size: int) -> str:
     """About `size` bytes around a position, on one line."""
-    line = text.rfind("\n", 0, position) + 1
-    line_end = text.find("\n", position) + 1 or len(text)
-    room = max(size // 3, size - len(text[position : min(line_end, position + size)].encode()))
-    before = text[max(line, position - room) : position].encode()[-room:].decode(errors="ignore")
-    cut = position - len(before) > line
-    if cut and " " in before[:15]:
+    start = line_start(text, position)
+    rest_of_line = text[position : min(line_end(text, position), position + size)]
+    room_before = max(size // 3, size - len(rest_of_line.encode()))
+    before = text[max(start, position - room_before) : position].encode()[-room_before:].decode(errors="ignore")
+    cut_before = position - len(before) > start
+    if cut_before and " " in before[:15]:  # start on a whole word
         before = before.partition(" ")[2]
-    following = text[position : position + 2 * size]
-    passage = re.split(r"\n#{1,6} ", following)[0] if text[line : line + 1] != "#" else following
-    whole = " ".join((before + passage).split())
+    after = text[position : position + 2 * size]
+    if not text.startswith("#", start):  # stop at the next heading
+        after = re.split(r"\n#{1,6} ", after)[0]
+    whole = " ".join((before + after).split())
     kept = whole.encode()[:size].decode(errors="ignore")
-    if kept != whole and " " in kept[-15:]:
-        kept = kept.rpartition(" ")[0]
-    return "…" * cut + kept + "…" * (kept != whole)
+    if kept != whole:
+        if " " in kept[-15:]:
+            kept = kept.rpartition(" ")[0]
+        kept += "…"
+    return "…" + kept if cut_before else kept
 
 
 # ==== index ===========================================================================================================
@@ -4396,6 +4695,7 @@ def excerpt(text: str, position: int, size: int) -> str:
 CACHE_FORMAT = 1  # raise it when terms or entries change
 
 
+PASSAGE_SHARE, REORDERED = 0.5, 5
 ALWAYS_WALK_FILES, FRESH_SECONDS, PATIENCE_SECONDS = 2_000, 2, 10
 OPEN_FLAGS = sum(getattr(os, flag, 0) for flag in ("O_BINARY", "O_NOFOLLOW", "O_NONBLOCK"))
 LOCAL_DISK = (
@@ -4566,7 +4866,7 @@ class Segment:
 
     def look_up(self, terms: Sequence[str]) -> dict[str, bytes]:
         if self.postings is not None:
-            return picked(self.postings, terms)
+            return postings_of(self.postings, terms)
         homes = {term: self.bucket(term) for term in terms}
         try:
             parts = self.store.get(self.key, homes.values())
@@ -4810,7 +5110,10 @@ class Index:
 
     def tidy(self) -> None:
         """Drop segments that are of no more use, and queue the notes of small or mostly dead ones to be read again."""
-        counts = (self.corpus.alive.count(255, first, first + size) for first, size, _ in self.corpus.segments)
+        counts = (
+            self.corpus.alive.count(255, first, first + len(s.entries))
+            for (first, _), s in zip(self.corpus.parts, self.segments)
+        )
         living = dict(zip(self.segments, counts))
         if dead := [segment.key for segment in living if not living[segment]]:
             self.store.remove(dead)
@@ -4867,19 +5170,19 @@ class Index:
         while True:
             self.catch_up(job, patience)
             try:
-                ranking = self.corpus.rank(query)
+                ranking = rank(self.corpus, query)
                 possible = self.corpus.having_all(phrase_terms(phrase)) if phrase else b""
                 break
             except Lost:
                 self.rearrange([segment for segment in self.segments if not segment.lost])
                 self.take_in_cache()
-        entries, needles = self.entries, ranking.needles()
+        entries, needles = self.entries, needles_for(query, ranking.worth)
         numbers = ranking.matches if keyword and query.weights else list(self.numbers.values())
         if any(filters):
             numbers = [n for n in numbers if filters.admit(entries[n], self.files[entries[n].name][1] / 1e9)]
         if phrase:
             numbers = [n for n in numbers if possible[n] and self.has_phrase(entries[n].name, phrase, job)]
-        ordered = self.in_order(numbers, ranking, max(page.stop, REORDERED))
+        ordered = self.in_order(numbers, ranking, bool(query.weights), max(page.stop, REORDERED))
         if faint := ranking.faint and bool(keyword and numbers):
             numbers = ordered = ordered[:FAINT_MATCHES]
 
@@ -4890,12 +5193,12 @@ class Index:
         hits = chain(first, map(hit, ordered[max(page.start, REORDERED) : page.stop]))
         return Found(hits, len(numbers), query.respelled if keyword else {}, faint)
 
-    def in_order(self, numbers: list[int], ranking: Ranking, needed: int) -> list[int]:
+    def in_order(self, numbers: list[int], ranking: Ranking, words: bool, needed: int) -> list[int]:
         """At least the first `needed`: the best first, or with no words to go by, the newest."""
         from heapq import nlargest
 
         entries, scores = self.entries, ranking.scores
-        if not ranking.query.weights:
+        if not words:
             return nlargest(needed, numbers, lambda number: self.recency(entries[number]))
         theirs = list(map(scores.__getitem__, numbers))
         least = min(nlargest(needed, theirs), default=0)
@@ -4909,7 +5212,7 @@ class Index:
 
     def has_phrase(self, name: str, phrase: str, job: Job) -> bool:
         job.check()
-        return any(comparable(phrase) in comparable(narrow(text)) for text in (name, self.read_text(name)[0]))
+        return any(comparable(phrase) in comparable(normal_width(text)) for text in (name, self.read_text(name)[0]))
 
     def hit(self, entry: Entry, score: float, needles: Mapping[str, float], phrase: str) -> Hit:
         """The passage comes from the file as it is now, never from the cache."""
@@ -5329,18 +5632,6 @@ def size_warning(data: bytes) -> list[str]:
     return [f"{MEMORY_FILE} has {lines:,} lines and {len(data):,} bytes; {limit}. Move details into notes."]
 
 
-class Shelf:
-    """Short texts held in memory, ranked just as notes are."""
-
-    def __init__(self, texts: Sequence[str]) -> None:
-        self.corpus, draft, lengths = Corpus(), Draft(), []
-        for number, text in enumerate(texts, 1):
-            lengths.append(draft.add(text))
-            if draft.full or number == len(texts):
-                self.corpus.extend(lengths, partial(picked, draft.finish()))
-                draft, lengths = Draft(), []
-
-
 class Memory:
     def __init__(self, library: Library, settings: Settings) -> None:
         self.library, self.settings = library, settings
@@ -5389,25 +5680,25 @@ class Memory:
         return skills, faults
 
     def search(self, query: Query, skills: Sequence[Skill]) -> list[tuple[Passage, float]]:
-        def shelve() -> tuple[list[Passage], Shelf]:
+        def shelve() -> tuple[list[Passage], Corpus]:
             passages = [Passage(MEMORY_FILE, n, line, FACT_WEIGHT) for n, line in written_lines(text)]
             for skill in skills:
                 path, body = skill.document.name, skill.document.text
                 line = line_at(body, body.lower().find("\ndescription") + 1)
                 passages.append(Passage(path, line, f"{skill.name}: {skill.description}", DESCRIPTION_WEIGHT))
                 passages += [Passage(path, n, line, SKILL_WEIGHT) for n, line in written_lines(body)]
-            return passages, Shelf([passage.text for passage in passages])
+            return passages, corpus_of([passage.text for passage in passages])
 
         text = self.text(MEMORY_FILE)
         passages, shelf = self.derive("shelf", (text, [(s.name, s.document.text) for s in skills]), shelve)
-        ranking = shelf.corpus.rank(query)
+        ranking = rank(shelf, query)
         scores = {n: ranking.scores[n] * passages[n].weight / SCORE_UNIT for n in ranking.matches}
         best = sorted(scores, key=scores.__getitem__, reverse=True)[: FAINT_MATCHES if ranking.faint else 200]
         return [(passages[n], scores[n]) for n in best]
 
     def search_pending(self, words: str, pending: Sequence[Proposal]) -> list[Proposal]:
         texts = [proposal.text * (not proposal.forgets) for proposal in pending]
-        ranking = self.derive("pending", texts, partial(Shelf, texts)).corpus.rank(Query(words))
+        ranking = rank(self.derive("pending", texts, partial(corpus_of, texts)), Query(words))
         return [pending[n] for n in sorted(ranking.matches, key=lambda n: -ranking.scores[n]) if not ranking.faint]
 
     def similar(self, text: str) -> list[Fact]:
@@ -5425,7 +5716,7 @@ class Memory:
                     "Nothing was written. Keep to one fact, and put the details in a note."
                 )
             line, token = one_line(value), self.settings.token
-            kind = "the write token" if len(token) > 7 and token in line else credential_in(narrow(line))
+            kind = "the write token" if len(token) > 7 and token in line else credential_in(normal_width(line))
             if kind and name != "replaces":
                 raise Refusal(
                     f"`{name}` holds what looks like {kind}. Nothing was written. Say where the secret is kept instead."
@@ -6234,9 +6525,9 @@ def read_file(
 
 def store_image(app: App, note: Place, source: str, deadline: float) -> Place:
     if source.lower() == "clipboard":
-        data = clipboard_image()
+        data = clipboard_image(local_image)
     elif re.match("(?i)https?://", source):
-        data = download(source, app.settings.downloads, deadline)
+        data = download(source, app.settings.downloads, deadline, app.job)
     else:
         relative = not re.match(r"[\\/~]|\w+:", unquoted(source))
         data = local_image(os.path.join(app.library.root, unquoted(source).replace("\\", "/")) if relative else source)
@@ -6356,24 +6647,6 @@ def open_containing_folder(app: App, path: str) -> list[str]:
         raise Refusal(f"{name} is an application, which opening would run. Open the folder above it.")
     reveal(place.path, select=not is_folder)
     return [f"Opened the folder {'' if is_folder else 'of '}{str(place) or app.library.root}."]
-
-
-def own_command() -> list[str]:
-    """How to start us again. The installed command is the quicker way, since Python keeps its bytecode."""
-    if __name__ == "memnook" and base_name(os.path.basename(sys.argv[0])) in ("memnook", "memnook.exe"):
-        for launcher in filter(os.path.isfile, (sys.argv[0], sys.argv[0] + ".exe")):
-            return [os.path.abspath(launcher)]
-    return [os.path.abspath(sys.executable), os.path.abspath(__file__)]
-
-
-def shell_line(words: Sequence[str]) -> str:
-    """A command to paste: for PowerShell on Windows, else for any POSIX shell."""
-    if system_name() == "windows":
-        doubled = (re.sub("['‘’‚‛]", r"\g<0>\g<0>", word) for word in words)
-        return "& " + " ".join(f"'{word}'" if re.search(r"[^\w-]", word) else word for word in doubled)
-    import shlex
-
-    return shlex.join(words)
 
 
 def review_reminder(app: App, pending: Sequence[Proposal]) -> str:

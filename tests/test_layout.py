@@ -16,7 +16,27 @@ from support import launcher
 from test_client import SERVER, host_env
 
 SOURCE = SERVER.read_text(encoding="utf-8")
-SECTIONS = ["base", "text", "markdown", "inline", "disk", "kinds", "library", "rasters", "png", "other pictures", "jpeg", "smaller jpeg", "previews", "desktop", "ranking"]
+SECTIONS = [
+    "base",
+    "text",
+    "markdown",
+    "inline",
+    "disk",
+    "kinds",
+    "library",
+    "rasters",
+    "png",
+    "other pictures",
+    "jpeg",
+    "smaller jpeg",
+    "previews",
+    "desktop",
+    "downloads",
+    "terms",
+    "postings",
+    "ranking",
+    "passages",
+]
 SECTIONS += ["index", "memory", "toolkit"]
 SECTIONS += ["tools", "protocol", "setup", "cli"]
 PLATFORM_MODULES = {"msvcrt", "fcntl", "pwd", "termios", "tty", "readline"}
