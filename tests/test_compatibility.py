@@ -28,7 +28,7 @@ def test_every_released_command_flag_and_host_is_still_known(cli):
     assert {*INTERFACE["commands"], *INTERFACE["flags"]} <= set(
         re.findall(r"(?m)^  (?:-h, )?([\w-]+)", cli("--help").stdout)
     )
-    assert set(INTERFACE["hosts"]) <= {*server.HOSTS, *server.HOST_NAMES, *server.PASTE_INTO}
+    assert set(INTERFACE["hosts"]) <= {*server.HOSTS, *server.HOST_NAMES}
 
 
 @pytest.mark.parametrize("name, value", INTERFACE["variables"].items())

@@ -13,7 +13,7 @@ from support import posix_only, snapshot, write
 MARK = r"mark\d+x\d+z"
 NO_FOLDER_LOCKS = """
 import fcntl, stat
-real, server.profile_folder = fcntl.flock, lambda: os.environ["PROFILE"]
+real, server._profile_folder = fcntl.flock, lambda: os.environ["PROFILE"]
 def flock(descriptor, how):
     if stat.S_ISDIR(os.fstat(descriptor).st_mode):
         raise OSError(errno.ENOLCK, "No locks available")
@@ -150,7 +150,7 @@ def holding(path):
 @posix_only
 @pytest.mark.parametrize("patch", ["", NO_FOLDER_LOCKS], ids=["folder", "lock file"])
 def test_a_lock_held_too_long_gives_an_error_and_stops_no_reading(start, root, home, patch):
-    client = start(patch=patch + "server.LOCK_SECONDS = 0.1", PROFILE=str(home / "me"))
+    client = start(patch=patch + "server._LOCK_SECONDS = 0.1", PROFILE=str(home / "me"))
     client.call("save_file", path="a.md", content="quince\n")
     with holding(home / "me" / next(iter(snapshot(home / "me"))) if patch else root):
         assert "lock" in client.refusal("save_file", path="a.md", content="x", mode="append")

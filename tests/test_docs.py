@@ -42,7 +42,7 @@ def test_every_setting_is_described():
 
 def test_every_command_and_flag_is_described(cli):
     flags = re.findall(r"--[\w-]+", cli("--help").stdout)
-    assert "--root" in flags and {*server.COMMANDS, *flags} <= quoted(section("Commands") + section("Settings"))
+    assert "--root" in flags and {*server._COMMANDS, *flags} <= quoted(section("Commands") + section("Settings"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

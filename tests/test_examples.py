@@ -32,7 +32,9 @@ def test_an_example_works_and_is_what_setup_gives(file, home, root, monkeypatch)
         assert count == 1
     entry = entry_in(text, file)
     monkeypatch.setattr(server, "system_name", lambda: "linux")
-    assert entry == entry_in(server.snippet(file.stem.removesuffix("-windows"), str(root)), file)
+    assert entry == entry_in(
+        server.snippet(server.HOSTS[file.stem.removesuffix("-windows")], str(root), server.Limits()), file
+    )
     write(root, {"tea.md": "oolong"})
     with launch(entry, home) as client:
         client.connect()

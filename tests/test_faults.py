@@ -39,7 +39,7 @@ for name in "stat lstat open listdir scandir mkdir link replace rename unlink fs
 # A call's extra argument `fault` is [number of the operation, error, whether that operation keeps failing].
 INJECT = f"""{WATCH}
 import json
-server.profile_folder, time.sleep = lambda: os.environ["HOME"], lambda _: None
+server._profile_folder, time.sleep = lambda: os.environ["HOME"], lambda _: None
 fault, trace, call_tool = None, [], server.call_tool
 def before(name):
     if fault:
@@ -49,11 +49,11 @@ def before(name):
             error = OSError(code := getattr(errno, kind, errno.EACCES), os.strerror(code))
             error.winerror = 32 if kind == "sharing" else None
             raise error
-def faulty(app, tool, arguments, job):
+def faulty(call, tool, arguments):
     global fault
     trace[:], fault = [], arguments.pop("fault", None)
     try:
-        return call_tool(app, tool, arguments, job)
+        return call_tool(call, tool, arguments)
     finally:
         fault = None
         with open("trace", "w") as file:
@@ -82,7 +82,8 @@ WRITES = {
 
 
 def reset(root, files):
-    shutil.rmtree(root)
+    for path in root.iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
     write(root, files)
 
 
@@ -326,7 +327,7 @@ def test_windows_servers_with_different_homes_wait_for_one_lock_file(start, root
     clients = []
     for number in (1, 2):
         (own := home / str(number)).mkdir()
-        clients.append(start(patch=WINDOWS + "server.LOCK_SECONDS = 0.1", PROFILE=str(home / "me"), HOME=str(own)))
+        clients.append(start(patch=WINDOWS + "server._LOCK_SECONDS = 0.1", PROFILE=str(home / "me"), HOME=str(own)))
         clients[-1].call("save_file", path="a.md", content="x", mode="append")
     [lock] = snapshot(home / "me")
     with open(home / "me" / lock) as held:

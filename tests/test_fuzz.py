@@ -214,7 +214,7 @@ def test_any_arguments_get_a_result_or_a_reason_and_never_pass_the_gate(start, t
 @pytest.mark.parametrize("version", [HANDSHAKE, STATELESS])
 def test_the_same_calls_pass_a_gate_that_has_been_removed(start, root, version):
     with pytest.raises(GatePassed):
-        call_at_random(start, root, version, 500, patch="server.Library.check_gate = lambda *_: None")
+        call_at_random(start, root, version, 500, patch="server.Folder.check_gate = lambda *_: None")
 
 
 def test_the_markdown_parser_gives_positions_that_fit_any_text(full):

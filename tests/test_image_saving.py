@@ -128,7 +128,7 @@ def test_a_refused_save_stores_no_picture(client, root, shot):
 
 
 def test_pictures_are_taken_back_when_the_note_cannot_be_written(start, root, shot):
-    client = start(patch="def full(*_): raise OSError(errno.ENOSPC, 'No space left')\nserver.Library.save = full")
+    client = start(patch="def full(*_): raise OSError(errno.ENOSPC, 'No space left')\nserver.save_note = full")
     assert "space" in client.refusal("save_file", path="a.md", content="text", images=[shot])
     assert snapshot(root) == {}
 

@@ -13,18 +13,18 @@ from support import linux_only, posix_only, snapshot, write
 SMALL_SEGMENTS = """
 server.Draft.full = property(lambda draft: draft.texts >= 4)
 save = server.Segment.save
-server.Segment.save = lambda self, keep: (setattr(self, "small", False), save(self, keep=keep))
+server.Segment.save = lambda self, *given, **how: (setattr(self, "small", False), save(self, *given, **how))
 """
 # Appends the name of each file that is indexed to a log in the home folder.
 COUNTING = """
-draft_file = server.Index.draft_file
+draft_file = server.Indexer.draft_file
 def logged(self, name):
     with open("indexed.log", "a", encoding="utf-8") as log:
         print(name, file=log)
     draft_file(self, name)
-server.Index.draft_file = logged
+server.Indexer.draft_file = logged
 """
-SLOW = "read = server.Index.draft_file\nserver.Index.draft_file = lambda *a: (time.sleep(0.02), read(*a))\n"
+SLOW = "read = server.Indexer.draft_file\nserver.Indexer.draft_file = lambda *a: (time.sleep(0.02), read(*a))\n"
 NOTES = {f"n{n}.md": f"plum note {'even' if n % 2 == 0 else 'uneven'} 果酱" for n in range(20)}
 
 
@@ -65,7 +65,7 @@ def test_an_edit_that_keeps_size_and_modification_time_is_seen(client, root):
     assert found(client, "lime") == {"a.md"}
 
 
-@pytest.mark.parametrize("patch", ["", 'server.LOCAL_DISK = b"no such disk"'], ids=["watched", "walked"])
+@pytest.mark.parametrize("patch", ["", 'server._LOCAL_DISK = b"no such disk"'], ids=["watched", "walked"])
 def test_each_kind_of_change_shows_after_a_run_of_quiet_searches(start, root, home, patch):
     def swap_the_folder():
         root.rename(home / "former")
@@ -96,9 +96,10 @@ def test_each_kind_of_change_shows_after_a_run_of_quiet_searches(start, root, ho
 @linux_only
 def test_a_large_watched_folder_is_not_walked_and_what_the_watcher_missed_is_found_when_idle(start, root, home):
     settled(root, {"a.md": "fig"})
-    any_disk = r'server.LOCAL_DISK = rb"(?m)^\d+ \d+ (\d+):(\d+) "'
-    deaf = "server.CHANGES, server.FRESH_SECONDS, server.ALWAYS_WALK_FILES = 0x400, 0, 0"
-    idle_on_request = "idle = server.Index.idle\nserver.Index.idle = lambda i: os.path.exists('idle') and idle(i)"
+    any_disk = r'server._LOCAL_DISK = rb"(?m)^\d+ \d+ (\d+):(\d+) "'
+    deaf = "server._WATCHED_EVENTS, server.FRESH_SECONDS, server._ALWAYS_WALK_FILES = 0x400, 0, 0"
+    idle_on_request = "idle = server.Index.work_while_idle\n"
+    idle_on_request += "server.Index.work_while_idle = lambda index: os.path.exists('idle') and idle(index)"
     client = start(patch=f"{any_disk}\n{deaf}\n{idle_on_request}")
     for _ in range(3):
         assert found(client, "plum") == set()
@@ -110,7 +111,9 @@ def test_a_large_watched_folder_is_not_walked_and_what_the_watcher_missed_is_fou
 
 
 def test_two_edits_within_one_tick_of_a_coarse_clock_are_both_seen(start, root):
-    client = start(patch="server.stamp_of = lambda status: (status.st_size, 0, 1, 1)\nserver.time.time_ns = lambda: 9")
+    client = start(
+        patch="server._stamp_of = lambda status: server.Stamp(status.st_size, 0, 1, 1, server.ON_DISK)\nserver.time.time_ns = lambda: 9"
+    )
     for word in ("pear", "lime", "kiwi"):
         write(root, {"a.md": word})
         assert found(client, word) == {"a.md"}
@@ -118,7 +121,7 @@ def test_two_edits_within_one_tick_of_a_coarse_clock_are_both_seen(start, root):
 
 def test_in_a_large_folder_own_writes_show_at_once_and_others_after_the_window(start, root):
     settled(root, NOTES)
-    client = start(patch="server.ALWAYS_WALK_FILES, server.FRESH_SECONDS = 5, 1")
+    client = start(patch="server._ALWAYS_WALK_FILES, server.FRESH_SECONDS = 5, 1")
     assert len(found(client, "plum")) == 20
     client.call("save_file", path="new/own.md", content="quince")
     client.call("memory_propose", text="likes quince")
@@ -177,7 +180,7 @@ def test_a_damaged_cache_costs_only_time(start, root, home, damage):
     options = {"patch": SMALL_SEGMENTS, "MEMNOOK_CACHE_DIR": str(home / "cache")}
     running = start(**options)
     assert len(found(running, "uneven")) == 10
-    DAMAGE[damage](*(home / "cache").iterdir())
+    DAMAGE[damage](*(home / "cache").glob("*.sqlite"))
     assert found(start(**options), "plum") == set(NOTES)
     write(root, {"late.md": "plum"})
     assert found(running, "plum") == found(start(**options), "plum") == {*NOTES, "late.md"}
@@ -235,19 +238,19 @@ def test_of_a_large_file_only_the_name_and_the_start_are_indexed(start, root):
 
 
 EVICTING = """
-real_stamp, real_open = server.stamp_of, os.open
+real_stamp, real_open = server._stamp_of, os.open
 def evicted():
     return {os.stat(os.environ["MEMNOOK_ROOT"] + "/" + name).st_ino for name in open("evicted").read().split()}
 def stamp(status):
     real = real_stamp(status)
-    return (*real[:2], 5, server.PLACEHOLDER) if FLAGGED and status.st_ino in evicted() else real
+    return real._replace(changed=5, state=server.IN_CLOUD) if FLAGGED and status.st_ino in evicted() else real
 def opening(path, *rest, **more):
     if str(path).endswith(".md") and os.stat(path).st_ino in evicted():
         open("downloaded", "w").close()
         raise OSError(errno.EDEADLK, "Resource deadlock avoided")
     return real_open(path, *rest, **more)
-server.stamp_of, os.open = stamp, opening
-server.LOCAL_DISK = b"none"  # the systems that have placeholders have no watcher
+server._stamp_of, os.open = stamp, opening
+server._LOCAL_DISK = b"none"  # the systems that have placeholders have no watcher
 """
 
 

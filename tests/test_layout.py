@@ -16,29 +16,6 @@ from support import launcher
 from test_client import SERVER, host_env
 
 SOURCE = SERVER.read_text(encoding="utf-8")
-SECTIONS = [
-    "base",
-    "text",
-    "markdown",
-    "inline",
-    "disk",
-    "kinds",
-    "library",
-    "rasters",
-    "png",
-    "other pictures",
-    "jpeg",
-    "smaller jpeg",
-    "previews",
-    "desktop",
-    "downloads",
-    "terms",
-    "postings",
-    "ranking",
-    "passages",
-]
-SECTIONS += ["index", "memory", "toolkit"]
-SECTIONS += ["tools", "protocol", "setup", "cli"]
 PLATFORM_MODULES = {"msvcrt", "fcntl", "pwd", "termios", "tty", "readline"}
 
 
@@ -55,8 +32,8 @@ def stored_names(node):
             yield child.arg
 
 
-def forward_uses(source):
-    """The names that are used in a section above the one that defines them."""
+def uses(source):
+    """Each use of a top-level name: the name, the number of the section that defines it, and of the one that uses it."""
     starts, body = list(banners(source)), ast.parse(source).body
     homes = {}
     for node in body:
@@ -68,11 +45,13 @@ def forward_uses(source):
     scopes = [
         scope for node in body for scope in (node.body + node.bases if isinstance(node, ast.ClassDef) else [node])
     ]
-    found = set()
     for scope in scopes:
         used = {child.id for child in ast.walk(scope) if isinstance(child, ast.Name)} - set(stored_names(scope))
-        found |= {name for name in used if homes.get(name, 0) > bisect(starts, scope.lineno)}
-    return found
+        yield from ((name, homes[name], bisect(starts, scope.lineno)) for name in used & homes.keys())
+
+
+def forward_uses(source):
+    return {name for name, home, user in uses(source) if home > user}
 
 
 def is_standard(module):
@@ -85,15 +64,39 @@ def is_standard(module):
 
 
 def test_the_sections_stand_in_the_order_that_the_docstring_gives():
-    assert list(banners(SOURCE).values()) == SECTIONS
-    assert ", ".join(SECTIONS) in " ".join(ast.get_docstring(ast.parse(SOURCE)).split())
+    contents = ast.get_docstring(ast.parse(SOURCE)).split("\n\n")[3]
+    listed = [name for line in contents.split("\n") for name in line.split(None, 1)[1].split(", ")]
+    assert list(banners(SOURCE).values()) == listed
 
 
 def test_no_section_uses_a_later_one():
     assert forward_uses(SOURCE) == set()
-    assert forward_uses(SOURCE.replace("def unquoted(", "def early():\n    return Library\ndef unquoted(")) == {
-        "Library"
-    }
+    assert forward_uses(SOURCE.replace("def unquoted(", "def early():\n    return Folder\ndef unquoted(")) == {"Folder"}
+
+
+def test_a_name_starts_with_an_underscore_just_if_no_other_section_uses_it():
+    found = set(uses(SOURCE))
+    shared = {name for name, home, user in found if home != user}
+    wrong = {name for name, _, _ in found if name.startswith("_") == (name in shared)}
+    assert wrong == {"__version__", "main"}
+
+
+def packed_lines(source):
+    """The lines that multiply by a truth value, or make several unrelated assignments at once."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+            sides = [ast.unparse(side) for side in (node.left, node.right)]
+            compares = any(isinstance(side, (ast.Compare, ast.BoolOp)) for side in (node.left, node.right))
+            if compares or any(side.startswith(("bool(", "not ")) for side in sides):
+                yield node.lineno
+        elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Tuple):
+            if isinstance(node.value, ast.Tuple) and len(node.value.elts) > 2:
+                yield node.lineno
+
+
+def test_no_line_is_packed():
+    assert list(packed_lines(SOURCE)) == []
+    assert sorted(packed_lines("a = 's' * (n > 1)\nb = [c] * bool(c)\nd, e, f = 1, 2, 3\ng = 2 * n")) == [1, 2, 3]
 
 
 def test_only_the_standard_library_is_imported():
@@ -119,7 +122,7 @@ def test_the_file_alone_passes_its_selftest_and_makes_no_folder(tmp_path, home):
 
 
 def test_the_selftest_fails_when_a_tool_does(cli):
-    done = cli("--selftest", patch="server.Memory.ledger = lambda self: []")
+    done = cli("--selftest", patch="server.ledger_entries = lambda text: []")
     assert done.returncode == 1 and "FAIL memory_ledger" in done.stdout
 
 
