@@ -4,9 +4,11 @@ import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import launcher
+from support import PROJECT, launcher
 
 from test_client import HANDSHAKE, Client, host_env
+
+RELEASE_1 = "8d690c9"
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -71,3 +73,15 @@ def cli(home, root):
         )
 
     return cli
+
+
+@pytest.fixture(scope="session")
+def old_server(tmp_path_factory):
+    """The path of server.py as released in 1.0.0, which may still be running on the same folder."""
+    try:
+        shown = subprocess.run(["git", "show", f"{RELEASE_1}:server.py"], cwd=PROJECT, capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip(f"release 1.0.0 is read from commit {RELEASE_1}, and this copy has no git history")
+    path = tmp_path_factory.mktemp("release-1") / "server.py"
+    path.write_bytes(shown.stdout)
+    return path
