@@ -15,6 +15,26 @@ PROJECT = SERVER.parent
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files or processes")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
+# Every tool, with its arguments. A new tool goes here, and into WRITING_TOOLS if read-only must take it away.
+SIGNATURES = {  # a star marks what is required
+    "list_directory": "path offset",
+    "search_files": "keyword path file_types tags date_from date_to modified_after modified_before exact_phrase "
+    "limit offset rebuild_index diagnostics_only",
+    "read_file": "path* include_images section offset limit version",
+    "save_file": "path* content mode images section old_text expected_rev version",
+    "open_image": "path*",
+    "open_containing_folder": "path",
+    "memory_search": "query* limit offset",
+    "memory_get": "project target offset limit",
+    "skill_list": "",
+    "memory_propose": "text* kind source evidence replaces project until",
+    "memory_review": "ids",
+    "memory_write": "text* source evidence token* replaces",
+    "memory_audit": "",
+    "memory_ledger": "limit",
+}
+WRITING_TOOLS = {"save_file", "memory_propose", "memory_review", "memory_write"}
+
 
 def check_names(patch):
     """Fail if a patch names something that the server lacks: assigning to it would succeed, and change nothing."""

@@ -3,26 +3,9 @@
 import re
 
 import pytest
-from support import snapshot, write
+from support import SIGNATURES, WRITING_TOOLS, snapshot, write
 
 from test_client import Result
-
-SIGNATURES = {  # a star marks what is required
-    "list_directory": "path offset",
-    "search_files": "keyword path file_types tags date_from date_to modified_after modified_before exact_phrase "
-    "limit offset rebuild_index diagnostics_only",
-    "read_file": "path* include_images section offset limit version",
-    "save_file": "path* content mode images section old_text expected_rev version",
-    "open_image": "path*",
-    "open_containing_folder": "path",
-    "memory_search": "query* limit",
-    "memory_get": "target offset limit",
-    "skill_list": "",
-    "memory_propose": "text* kind source evidence replaces",
-    "memory_write": "text* source evidence token* replaces",
-    "memory_audit": "",
-    "memory_ledger": "limit",
-}
 
 
 @pytest.fixture
@@ -65,7 +48,7 @@ def test_every_tool_has_a_title_four_hints_and_says_when_to_call_it(tools):
 
 def test_hints_tell_the_tools_that_write_from_those_that_read(tools):
     hints = {name: tool["annotations"] for name, tool in tools.items()}
-    assert not any(hints[name]["readOnlyHint"] for name in ("save_file", "memory_propose", "memory_write"))
+    assert not any(hints[name]["readOnlyHint"] for name in WRITING_TOOLS)
     assert all(hints[name]["readOnlyHint"] for name in ("read_file", "search_files", "list_directory"))
     assert hints["save_file"]["destructiveHint"] and not hints["save_file"]["idempotentHint"]
     assert not any(hint["readOnlyHint"] and hint["destructiveHint"] for hint in hints.values())
@@ -165,7 +148,7 @@ def test_a_value_that_cannot_be_meant_is_refused_by_name_and_changes_nothing(cli
     given["save_file"] = {"path": "a.md", "content": "gone", "mode": "overwrite"}
     for tool, name, values in [
         ("read_file", "limit", ["many", 1.5, -1, 0, True, [1], {}, "1e999"]),
-        ("read_file", "offset", [-1, "two"]),
+        ("read_file", "offset", [1.5, "two"]),
         ("read_file", "include_images", ["maybe", 2, [], {}]),
         ("read_file", "path", [True, ["a.md"], {"name": "a.md"}, "\ud83d.md"]),
         ("search_files", "tags", [{"a": 1}, [["a"]], True]),

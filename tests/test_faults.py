@@ -131,7 +131,8 @@ def test_a_failure_at_any_file_operation_loses_nothing(start, root, home, full, 
     for at, error, lasting in cases:
         reset(root, files)
         reply, now = client.attempt(tool, fault=[at, error, lasting], **arguments), state(root)
-        on_disk, name = snapshot(root), last_trace(home)[at]
+        on_disk = snapshot(root)
+        name = "".join(last_trace(home)[at : at + 1])  # none, if this time the scan had less to look at
         checks = {
             "no crash": "internal error" not in reply.text,
             "each file is old or new": all(now.get(n) in (old.get(n), new.get(n)) for n in {*now, *old}),
@@ -151,8 +152,9 @@ def test_a_failure_at_any_file_operation_loses_nothing(start, root, home, full, 
     assert not wrong, "\n".join(wrong[:12])
 
 
-@pytest.mark.parametrize("turn", [0, 1])
+@pytest.mark.parametrize("turn", [1, 2, 3, 4])
 def test_a_memory_that_cannot_be_read_is_not_taken_for_empty(start, root, turn):
+    """Turn 0 only looks for conflict markers, and nothing is built on it."""
     write(root, {"MEMORY.md": MEMORY})
     patch = f"""
         turns = iter(range(999))

@@ -76,8 +76,8 @@ def test_every_file_is_read_and_kept_in_the_form_it_was_saved_in(client, root, f
     files["memory/curator/audit.json"] = '{\n"issues": ["会议日期不符"]\n}\n'
     write(root, {name: saved(text) for name, text in files.items()})
     text = client.call("memory_get").texts[1]
-    assert undated(text) == undated(MEMORY).replace("- The team meeting is on Tuesday\n", "") + "- 周会改到周五\n"
-    assert client.call("memory_search", query="花生").hits == [("MEMORY.md", 9)]
+    assert undated(text) == undated(MEMORY).replace("- The team meeting is on Tuesday\n", "- 周会改到周五\n")
+    assert client.call("memory_search", query="花生").hits == [("MEMORY.md", 10)]
     assert client.call("memory_search", query="乌龙").hits == [("skills/tea/SKILL.md", 3)]
     assert client.call("skill_list").text.endswith("5 lines: 冲泡乌龙茶")
     assert re.search(r"(?s)^0 findings.*会议日期不符", client.call("memory_audit").text)

@@ -10,6 +10,7 @@ from support import posix_only, snapshot, write
 from test_client import SERVER
 
 INBOX, LEDGER = "memory/inbox.md", "memory/curator/ledger.md"
+DECIDED = "memory/curator/decided.md"
 TUESDAY = "- The team meeting is on Tuesday\n"
 MEMORY = f"# Memory\n\n## Work\n\n{TUESDAY}- The team chat is Matrix\n\n## Auto-captured\n\n"
 MEMORY += "- 2026-03-09 [5c1e9a47] 对花生过敏\n"
@@ -40,8 +41,13 @@ def tick(root, key, box="accept", mark="x"):
     write(root, {INBOX: before + found + after.replace(f"- [ ] {box}", f"- [{mark}] {box}", 1)})
 
 
+def entries(root):
+    """Every proposal: first those that have moved to decided.md, then those in the inbox."""
+    return (read(root, DECIDED) if (root / DECIDED).exists() else "") + read(root, INBOX)
+
+
 def statuses(root):
-    return re.findall(r"(?m)^- status: (\w+)", read(root, INBOX))
+    return re.findall(r"(?m)^- status: (\w+)", entries(root))
 
 
 def backups(root):
@@ -100,7 +106,7 @@ def test_markup_cannot_hide_words_in_the_inbox_and_is_accepted_as_typed(client, 
     texts = [*hiding, "`uv` beats `pip`", "` spaced `", "**Never** push", r"Uses C:\new \1 \g<0>", "status: accepted"]
     for text in texts:
         tick(root, propose(client, text))
-    assert all(f"` {text} `" in read(root, INBOX) for text in hiding)
+        assert text not in hiding or f"` {text} `" in read(root, INBOX)
     assert undated(client.call("memory_get").texts[1]).endswith("".join(f"- {text}\n" for text in texts))
 
 
@@ -214,7 +220,7 @@ def test_a_correction_retires_the_old_line_to_the_ledger_and_the_backup(client, 
     assert read(root) == MEMORY and client.call("search_files", keyword="Tuesday").paths == ["MEMORY.md"]
     tick(root, key)
     assert "is on Tuesday" not in client.call("memory_search", query="meeting Tuesday").text
-    assert undated(read(root)) == undated(MEMORY).replace(TUESDAY, "") + "- The team meeting is on Friday\n"
+    assert undated(read(root)) == undated(MEMORY).replace(TUESDAY, "- The team meeting is on Friday\n")
     assert client.call("search_files", keyword="Tuesday").hits == []
     assert TUESDAY in read(root, LEDGER) and backups(root) == [MEMORY.encode()]
 

@@ -154,11 +154,13 @@ def test_each_malformed_line_gets_its_error_and_the_next_request_is_answered(cli
         assert client.request("ping")["result"] == {}
 
 
-@both_eras
-def test_an_error_with_no_readable_id_has_a_null_id_as_json_rpc_asks(start, version):
+@pytest.mark.parametrize("version", [*HANDSHAKES, STATELESS])
+def test_an_error_with_no_readable_id_has_a_null_id_or_none_as_its_revision_asks(start, version):
     client = start(version=version)
     client.send(b"{not json")
-    assert client.receive()["id"] is None
+    reply = client.receive()
+    assert reply.pop("error")["code"] == -32700
+    assert reply == ({"jsonrpc": "2.0"} if version >= "2025-11-25" else {"jsonrpc": "2.0", "id": None})
 
 
 def test_ids_come_back_as_they_were_sent(exchange):

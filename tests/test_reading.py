@@ -91,7 +91,7 @@ def test_a_long_listing_pages_and_leaves_nothing_out(start, root):
 def test_a_read_is_a_header_and_then_the_text_as_stored(client, root, stored, text, lines):
     write(root, {"a/b.md": stored})
     result = client.call("read_file", path="a/b.md")
-    assert result.texts[0].startswith("a/b.md · ") and "\n" not in result.texts[0]
+    assert re.fullmatch(r"a/b\.md · .*\n", result.texts[0])
     assert (span(result), result.texts[1:]) == (lines, [text])
     assert snapshot(root) == {"a/b.md": stored}
 

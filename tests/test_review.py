@@ -5,7 +5,19 @@ import re
 import pytest
 from support import launcher, posix_only, snapshot, write
 from terminal import COLOUR, CTRL_C, CTRL_D, CTRL_U, ENTER, Terminal
-from test_memory_proposals import INBOX, LEDGER, MEMORY, UNREADABLE, backups, propose, read, statuses, tick, undated
+from test_memory_proposals import (
+    INBOX,
+    LEDGER,
+    MEMORY,
+    UNREADABLE,
+    backups,
+    entries,
+    propose,
+    read,
+    statuses,
+    tick,
+    undated,
+)
 
 from test_client import host_env
 
@@ -65,7 +77,7 @@ def test_one_key_accepts_rejects_or_skips(review, root, keys):
             assert f"{number} of 3" in shown and key in shown
         assert terminal.finish() == 0 and terminal.is_line_mode and "1 proposal pending" in terminal.text
     assert statuses(root) == ["rejected", "accepted", "pending"] and added(root) == "- 住在杭州\n"
-    assert re.findall(r"- \[x\] (\w+)", read(root, INBOX)) == ["reject", "accept"]
+    assert re.findall(r"- \[x\] (\w+)", entries(root)) == ["reject", "accept"]
 
 
 @posix_only

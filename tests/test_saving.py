@@ -48,7 +48,7 @@ EDITS = {
     "a section between two rules": (
         "---\n\n# A\nold\n\n---\n",
         append("new", section="A"),
-        "---\n\n# A\nold\n\n---\nnew\n",
+        "---\n\n# A\nold\nnew\n\n---\n",
     ),
     "overwrite with nothing": ("old\n", overwrite(""), ""),
     "append": ("- tea\n", append("- rice\n"), "- tea\n- rice\n"),
@@ -150,7 +150,9 @@ def test_empty_content_makes_an_empty_note(client, root):
     assert snapshot(root) == {"a.md": b""}
 
 
-@pytest.mark.parametrize("edit", [replace("a", "b"), append("x", section="A"), append("x", expected_rev="0badc0de")])
+@pytest.mark.parametrize(
+    "edit", [replace("a", "b"), {**append("x", section="A"), "mode": "overwrite"}, append("x", expected_rev="0badc0de")]
+)
 def test_an_edit_that_needs_a_missing_note_makes_neither_it_nor_its_folder(client, root, edit):
     assert "exist" in client.refusal("save_file", path="new/a.md", **edit)
     assert list(root.iterdir()) == []

@@ -3,10 +3,10 @@
 import os
 
 import pytest
-from support import snapshot, write
+from support import SIGNATURES, WRITING_TOOLS, snapshot, write
 
-FILE_TOOLS = {"list_directory", "search_files", "read_file", "save_file", "open_image", "open_containing_folder"}
-MEMORY_TOOLS = {"memory_search", "memory_get", "skill_list", "memory_propose", "memory_audit", "memory_ledger"}
+FILE_TOOLS = {name for name in SIGNATURES if not name.startswith(("memory_", "skill_"))}
+MEMORY_TOOLS = SIGNATURES.keys() - FILE_TOOLS - {"memory_write"}  # which needs a token
 TOKEN = {"MEMORY_MCP_WRITE_TOKEN": "open sesame"}
 ROOT_NAMES = ["MEMNOOK_ROOT", "MEMDRIVE_ROOT", "DSH_MEMORY_WORKSPACE"]
 
@@ -148,9 +148,10 @@ def test_the_cache_goes_where_it_is_told_and_never_into_the_notes(start, home, r
         (["--tools=memory"], TOKEN, {*MEMORY_TOOLS, "memory_write"}),
         ([], {"MEMNOOK_TOOLS": "Memory"}, MEMORY_TOOLS),
         ([], {"MEMDRIVE_TOOLS": "files", "MEMNOOK_READ_ONLY": "false"}, FILE_TOOLS),
-        (["--read-only"], TOKEN, (FILE_TOOLS | MEMORY_TOOLS) - {"save_file", "memory_propose"}),
-        (["--tools", "files"], {"MEMNOOK_READ_ONLY": "1"}, FILE_TOOLS - {"save_file"}),
-        (["--tools", "memory"], {"MEMDRIVE_READ_ONLY": "TRUE"}, MEMORY_TOOLS - {"memory_propose"}),
+        (["--read-only"], TOKEN, (FILE_TOOLS | MEMORY_TOOLS) - WRITING_TOOLS),
+        (["--tools", "files"], {"MEMNOOK_READ_ONLY": "1"}, FILE_TOOLS - WRITING_TOOLS),
+        (["--tools", "memory"], {"MEMDRIVE_READ_ONLY": "TRUE"}, MEMORY_TOOLS - WRITING_TOOLS),
+        ([], {"MEMNOOK_CHAT_REVIEW": "off"}, (FILE_TOOLS | MEMORY_TOOLS) - {"memory_review"}),
     ],
 )
 def test_a_tool_that_is_switched_off_is_neither_listed_nor_callable(start, flags, env, offered):

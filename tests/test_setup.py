@@ -20,7 +20,14 @@ FILES = {
     "vscode": f"{APPS}/Code/User/mcp.json",
     "codex": ".codex/config.toml",
     "gemini": ".gemini/settings.json",
-    "codebuddy": ".codebuddy/mcp.json",
+    "codebuddy": ".codebuddy/.mcp.json",
+}
+HOOK_FILES = {  # Gemini CLI has its hooks in its config
+    "claude-code": ".claude/settings.json",
+    "cursor": ".cursor/hooks.json",
+    "vscode": ".copilot/hooks/memnook.json",
+    "codex": ".codex/hooks.json",
+    "codebuddy": ".codebuddy/settings.json",
 }
 KEYS = {"vscode": "servers", "codex": "mcp_servers"}
 OTHER = {"command": "npx", "args": ["-y", "other-server"]}
@@ -70,6 +77,12 @@ def launch(entry, home):
     return Client(env, [entry["command"], *entry["args"]])
 
 
+def script_and_flags(entry):
+    """What follows the few words that make Python start the script from cached bytecode."""
+    assert entry["args"][:3] == ["-I", "-S", "-c"]
+    return entry["args"][4:]
+
+
 def json_snippet(output):
     return json.JSONDecoder().raw_decode(output, output.index("\n{") + 1)[0]
 
@@ -82,11 +95,17 @@ def test_a_host_gets_a_working_entry_and_keeps_all_else(cli, home, root, host):
     assert str(path) in succeeded(cli("setup", host, "--yes"))
     after = parsed(path)
     entry = after[KEYS.get(host, "mcpServers")].pop("memnook")
+    assert ("hooks" in after) == (host == "gemini")
+    after.pop("hooks", None)
     assert after == before
-    assert configs(home) == {FILES[host]: path.read_bytes(), FILES[host] + ".bak": old}
+    written = configs(home)
+    if host in HOOK_FILES:
+        assert b"context" in written.pop(HOOK_FILES[host])
+    assert written == {FILES[host]: path.read_bytes(), FILES[host] + ".bak": old}
     budget = {"MEMNOOK_RESPONSE_BUDGET_BYTES": "10000000"} if host in ("cursor", "vscode", "claude-code") else {}
-    assert entry["env"] == {"MEMNOOK_ROOT": str(root), **budget}
-    assert (entry["command"], entry["args"]) == (sys.executable, [str(SERVER)])
+    page = {"MEMNOOK_PAGE_BYTES": "9000"} if host == "codex" else {}
+    assert entry["env"] == {"MEMNOOK_ROOT": str(root), **budget, **page}
+    assert (entry["command"], script_and_flags(entry)) == (sys.executable, [str(SERVER)])
     assert entry.get("type") == ("stdio" if host in ("claude-code", "cursor", "vscode", "codebuddy") else None)
     with launch(entry, home) as client:
         client.connect()
@@ -111,7 +130,7 @@ def test_all_installed_hosts_are_set_up_once_and_removed_to_the_byte(cli, home, 
 def test_hosts_that_are_not_installed_get_no_file(cli, home):
     (home / ".cursor").mkdir()
     succeeded(cli("setup", "--yes"))
-    assert list(configs(home)) == [FILES["cursor"]]
+    assert configs(home).keys() == {FILES["cursor"], HOOK_FILES["cursor"]}
 
 
 def test_with_no_host_installed_it_names_those_it_knows(cli, home, root):
@@ -123,7 +142,7 @@ def test_with_no_host_installed_it_names_those_it_knows(cli, home, root):
 def test_a_missing_config_is_made_for_a_host_that_is_named(cli, home, root):
     hosts = ["cursor", "vscode", "codex", "gemini", "codebuddy"]
     succeeded(cli("setup", *hosts, "--yes"))
-    assert sorted(configs(home)) == sorted(FILES[host] for host in hosts)
+    assert configs(home).keys() == {files[host] for files in (FILES, HOOK_FILES) for host in hosts if host in files}
     assert {folder_of(home, host) for host in hosts} == {str(root)}
 
 
@@ -258,7 +277,9 @@ def test_setting_up_again_keeps_what_the_user_added(cli, home, root):
     old = {"command": "gone", "args": ["/moved/server.py", "--read-only", "--tools", "files"], "env": env, "timeout": 9}
     install(home, "cursor", memnook=old)
     succeeded(cli("setup", "--yes"))
-    new = {"type": "stdio", "command": sys.executable, "args": [str(SERVER), *old["args"][1:]]}
+    entry = servers(home, "cursor")["memnook"]
+    assert script_and_flags(entry) == [str(SERVER), *old["args"][1:]]
+    new = {"type": "stdio", "command": sys.executable, "args": entry["args"]}
     assert servers(home, "cursor") == {"memnook": {**old, **new, "env": {**env, "MEMNOOK_ROOT": str(root)}}}
 
 
@@ -280,7 +301,12 @@ def test_a_first_run_makes_the_default_folder_and_says_what_is_left_to_do(cli, h
     output = succeeded(cli("setup", "gemini", "--yes", **NO_FOLDER))
     assert folder_of(home, "gemini") == str(home / "memdrive")
     assert b"## Auto-captured" in (home / "memdrive/MEMORY.md").read_bytes()
-    assert "GEMINI.md" in output and "memory_get" in output and "restart" in output
+    assert "a folder that you trust" in output and "restart" in output
+
+
+def test_a_host_with_no_hook_must_be_told_to_read_the_memory(cli):
+    output = succeeded(cli("setup", "gemini", "--yes", "--no-hooks"))
+    assert "GEMINI.md" in output and "memory_get" in output
 
 
 def test_an_existing_folder_is_indexed_and_not_changed(cli, root, tmp_path):

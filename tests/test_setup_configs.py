@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from support import posix_only, write
-from test_setup import FILES, configs, failed, folder_of, install, launch, parsed, servers, succeeded
+from test_setup import FILES, configs, failed, folder_of, install, launch, parsed, script_and_flags, servers, succeeded
 
 from test_client import SERVER, host_env
 
@@ -86,8 +86,8 @@ MEMNOOK_DOWNLOADS = "off"
     path = install(home, "codex", text)
     succeeded(cli("setup", "--yes"))
     entry, once = servers(home, "codex")["memnook"], configs(home)
-    assert (entry["command"], entry["args"], entry["tool_timeout_sec"]) == (sys.executable, [str(SERVER)], 90)
-    assert entry["env"] == {"MEMNOOK_ROOT": str(root), "MEMNOOK_DOWNLOADS": "off"}
+    assert (entry["command"], script_and_flags(entry), entry["tool_timeout_sec"]) == (sys.executable, [str(SERVER)], 90)
+    assert entry["env"] == {"MEMNOOK_ROOT": str(root), "MEMNOOK_DOWNLOADS": "off", "MEMNOOK_PAGE_BYTES": "9000"}
     assert b"# mine" in path.read_bytes() and b"# old" in path.read_bytes()
     succeeded(cli("setup", "--yes"))
     assert configs(home) == once
@@ -127,7 +127,7 @@ def test_odd_names_survive_in_the_home_the_script_and_the_folder(tmp_path, name)
     succeeded(subprocess.run(command, env=host_env(home, ""), cwd=home, capture_output=True, encoding="utf-8"))
     for host in ("cursor", "codex"):
         entry = servers(home, host)["memnook"]
-        assert (entry["args"], folder_of(home, host)) == ([str(script)], str(home / name))
+        assert (script_and_flags(entry), folder_of(home, host)) == ([str(script)], str(home / name))
     with launch(entry, tmp_path) as client:
         client.connect()
         assert client.call("search_files", keyword="oolong").paths == ["tea.md"]

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from support import write
-from test_setup import NO_FOLDER, OTHER, configs, folder_of, install, launch, servers, succeeded
+from test_setup import NO_FOLDER, OTHER, configs, folder_of, install, launch, script_and_flags, servers, succeeded
 
 from test_client import SERVER
 
@@ -21,7 +21,7 @@ def test_a_memdrive_entry_keeps_its_name_folder_and_settings(cli, home, root):
     succeeded(cli("setup", "--yes", **NO_FOLDER))
     found, once = servers(home, "cursor"), configs(home)
     assert list(found) == ["notes", "other"] and found["other"] == OTHER
-    assert (found["notes"]["command"], found["notes"]["args"]) == (sys.executable, [str(SERVER)])
+    assert (found["notes"]["command"], script_and_flags(found["notes"])) == (sys.executable, [str(SERVER)])
     assert [value for name, value in found["notes"]["env"].items() if "BUDGET" in name] == ["200000"]
     with launch(found["notes"], home) as client:
         client.connect()
