@@ -5,6 +5,7 @@ import builtins
 import os
 import sys
 import textwrap
+import time
 
 import pytest
 
@@ -70,3 +71,11 @@ def snapshot(folder):
     """The bytes of every regular file below a folder, by relative path."""
     files = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def wait_until(condition):
+    """For what another process does in its own time. The deadline only keeps a failing test from hanging."""
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)

@@ -11,7 +11,8 @@ from urllib.parse import quote, unquote
 
 import pytest
 from pictures import sent, swatch
-from support import snapshot, write
+from support import snapshot, wait_until, write
+from test_protocol import call, cancel
 
 PUBLIC, PUBLIC_V6 = "11.22.33.44", "2a00:1111::1"  # only ever labels: the stand-in dials loopback in their place
 PRIVATE = ["127.0.0.1", "127.9.9.9", "0.0.0.0", "10.1.2.3", "172.16.0.9", "192.168.7.7", "169.254.7.7", "100.64.0.9"]
@@ -253,3 +254,14 @@ def test_https_checks_the_certificate_against_the_name(web, tmp_path):
     assert stored == [swatch()] and "certificate" in text
     assert web.save(web.client(), "https://pictures.test/a")[1] == []
     assert web.requests == [("pictures.test", "/a")] and set(web.events("dial")) == {(PUBLIC, 443)}
+
+
+@pytest.mark.parametrize("name", ["slow-body", "slow-headers"])
+def test_a_cancelled_download_saves_nothing_and_the_next_call_does_not_wait_for_it(web, root, name):
+    client = web.client(patch="server.DOWNLOAD_SECONDS = 3600")
+    images = ["http://pictures.test/a.png", f"http://pictures.test/{name}"]
+    client.send(call("slow", "save_file", path="a.md", content="tea", images=images))
+    wait_until(lambda: len(web.requests) == 2)
+    client.send(cancel("slow"))
+    client.call("list_directory")
+    assert client.close() == 0 and snapshot(root) == {}

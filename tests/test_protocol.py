@@ -2,10 +2,9 @@
 
 import json
 import subprocess
-import time
 
 import pytest
-from support import PROJECT, launcher, snapshot, write
+from support import PROJECT, launcher, snapshot, wait_until, write
 
 from test_client import HANDSHAKE, STATELESS, Result, host_env
 
@@ -40,10 +39,7 @@ def cancel(key):
 
 
 def wait_for(path):
-    deadline = time.monotonic() + 60
-    while not path.exists():
-        assert time.monotonic() < deadline, f"{path.name} never appeared"
-        time.sleep(0.01)
+    wait_until(path.exists)
 
 
 @pytest.fixture
@@ -362,3 +358,28 @@ def test_a_bug_in_a_tool_goes_to_the_log_and_the_server_goes_on(exchange):
     assert [Result(reply["result"]).failed for reply in replies] == [True, False]
     assert "ZeroDivisionError" in log
     assert str(PROJECT) not in Result(replies[0]["result"]).text
+
+
+def test_a_subscription_is_acknowledged_and_stays_open_until_it_is_cancelled_or_the_server_ends(exchange):
+    meta = {f"{META}protocolVersion": STATELESS, f"{META}clientCapabilities": {}}
+    wanted = {"notifications": {"toolsListChanged": True}, "_meta": meta}
+    listens = [request(key, "subscriptions/listen", **wanted) for key in ("kept", "dropped")]
+    (*acknowledged, listed, closed), _ = exchange(*listens, cancel("dropped"), request(1, "tools/list", _meta=meta))
+    assert [message["method"] for message in acknowledged] == ["notifications/subscriptions/acknowledged"] * 2
+    assert [message["params"] for message in acknowledged] == [
+        {"notifications": {}, "_meta": {f"{META}subscriptionId": key}} for key in ("kept", "dropped")
+    ]
+    assert (listed["id"], closed["id"]) == (1, "kept")
+    assert closed["result"]["resultType"] == "complete"
+    assert closed["result"]["_meta"][f"{META}subscriptionId"] == "kept"
+
+
+@pytest.mark.parametrize(("version", "code"), [(HANDSHAKE, -32601), (STATELESS, -32602)])
+def test_a_subscription_needs_the_stateless_revision_and_a_filter(start, version, code):
+    assert start(version=version).request("subscriptions/listen")["error"]["code"] == code
+
+
+def test_capabilities_with_no_version_are_refused_and_nothing_is_done(exchange, root):
+    [reply], _ = exchange(call(1, "save_file", {f"{META}clientCapabilities": {}}, path="a.md", content="tea"))
+    assert reply["error"]["code"] == -32602 and "protocolVersion" in reply["error"]["message"]
+    assert snapshot(root) == {}
