@@ -1,0 +1,94 @@
+"""Servers that start together share one first index, and one that fails while making it holds nobody up."""
+
+import signal
+
+import pytest
+from support import posix_only, wait_until
+from test_concurrency import together
+from test_index import COUNTING, found, indexed, settled
+from test_protocol import call, wait_for
+
+NOTES = {f"n{n}.md": f"plum w{n}" for n in range(150)}
+PATIENT = "server.PATIENCE_SECONDS = 60\n"
+TRUSTING = "server._SILENT_SECONDS = 3600\n"
+# Leaves a file in the home folder each time that it asks for the turn.
+ASKING = """
+take = server._Turn.take
+def telling(turn):
+    may_work = take(turn)
+    open(f"asked-{os.getpid()}", "w").close()
+    return may_work
+server._Turn.take = telling
+"""
+# Indexes nothing until four servers have asked for the turn.
+AFTER_ALL_HAVE_ASKED = """
+import glob
+work_on = server.Indexer.draft_file
+def together(*given):
+    while len(glob.glob("asked-*")) < 4:
+        time.sleep(0.01)
+    work_on(*given)
+server.Indexer.draft_file = together
+"""
+# Shares a segment of 40 notes, and hangs in the next, at one of two places.
+HANGING = """
+server.Draft.full = property(lambda draft: draft.texts >= 40)
+calls = iter(range(10**6))
+def hang_at(call):
+    if next(calls) == call:
+        open("hanging", "w").close()
+        time.sleep(3600)
+"""
+HANGS = {
+    "reading a note": HANGING
+    + """
+draft_file = server.Indexer.draft_file
+server.Indexer.draft_file = lambda *given: (hang_at(45), draft_file(*given))
+""",
+    "writing the cache": HANGING
+    + """
+put = server.Cache.put
+def halfway(parts):
+    yield parts[0]
+    hang_at(1)
+    yield from parts[1:]
+server.Cache.put = lambda cache, key, parts: put(cache, key, halfway(parts))
+""",
+}
+
+
+def test_servers_that_start_together_index_each_note_once(start, root, home):
+    settled(root, NOTES)
+    clients = [start(patch=PATIENT + TRUSTING + COUNTING + ASKING + AFTER_ALL_HAVE_ASKED) for _ in range(4)]
+    assert together(lambda _, client: found(client, "plum"), clients) == [set(NOTES)] * 4
+    assert sorted(indexed(home)) == sorted(NOTES)
+
+
+@pytest.fixture(params=HANGS)
+def stuck(request, start, root, home):
+    """The process of a server that has the turn, and is in the middle of the first index."""
+    settled(root, NOTES)
+    client = start(patch=HANGS[request.param])
+    client.send(call(1, "search_files", keyword="plum"))
+    wait_for(home / "hanging")
+    yield client.process
+    client.process.kill()
+
+
+def test_a_server_that_is_killed_gives_up_its_turn_and_its_work_is_kept(stuck, start, home):
+    client = start(patch=PATIENT + TRUSTING + COUNTING + ASKING)
+
+    def search_or_kill(number, _):
+        if number == 0:
+            return found(client, "plum")
+        wait_until(lambda: list(home.glob("asked-*")))
+        return stuck.kill()
+
+    assert together(search_or_kill, [client, stuck])[0] == set(NOTES)
+    assert len(indexed(home)) == len(NOTES) - 40
+
+
+@posix_only
+def test_a_server_that_is_stopped_is_not_waited_for(stuck, start):
+    stuck.send_signal(signal.SIGSTOP)
+    assert found(start(patch=PATIENT + "server._SILENT_SECONDS = 0.3"), "plum") == set(NOTES)
