@@ -111,9 +111,11 @@ def test_a_large_watched_folder_is_not_walked_and_what_the_watcher_missed_is_fou
 
 
 def test_two_edits_within_one_tick_of_a_coarse_clock_are_both_seen(start, root):
-    client = start(
-        patch="server._stamp_of = lambda status: server.Stamp(status.st_size, 0, 1, 1, server.ON_DISK)\nserver.time.time_ns = lambda: 9"
-    )
+    patch = """
+        server._stamp_of = lambda status: server.Stamp(status.st_size, 0, 1, 1, server.ON_DISK)
+        time.time_ns = lambda: 9
+    """
+    client = start(patch=patch)
     for word in ("pear", "lime", "kiwi"):
         write(root, {"a.md": word})
         assert found(client, word) == {"a.md"}

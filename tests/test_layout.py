@@ -33,7 +33,7 @@ def stored_names(node):
 
 
 def uses(source):
-    """Each use of a top-level name: the name, the number of the section that defines it, and of the one that uses it."""
+    """Each use of a top-level name: the name, and the numbers of the sections that define it and use it."""
     starts, body = list(banners(source)), ast.parse(source).body
     homes = {}
     for node in body:
@@ -90,7 +90,8 @@ def packed_lines(source):
             if compares or any(side.startswith(("bool(", "not ")) for side in sides):
                 yield node.lineno
         elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Tuple):
-            if isinstance(node.value, ast.Tuple) and len(node.value.elts) > 2:
+            assigned = node.value.elts if isinstance(node.value, ast.Tuple) else []
+            if len(assigned) > 2:
                 yield node.lineno
 
 

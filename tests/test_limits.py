@@ -164,3 +164,19 @@ def test_text_made_to_upset_the_patterns_is_handled_by_every_tool(capped, root, 
     client.call("memory_ledger")
     fact = TEXTS[text].replace("{n}", "7") * 2000
     assert "internal error" not in client.attempt("memory_propose", text=fact[:2000], evidence=fact[:2000]).text
+
+
+def test_a_replace_in_a_note_of_50_mb_with_an_emoji_works_in_1_gb(capped, root):
+    text = "🍵 old\n".encode() + (b"tea and jam " * 8 + b"\n") * (50 * MB // 97 - 1)
+    write(root, {"a.md": text})
+    capped(1000, seconds=60).call("save_file", path="a.md", mode="replace", old_text="old", content="new")
+    assert (root / "a.md").read_bytes() == text.replace(b"old", b"new")
+
+
+def test_the_same_in_too_little_memory_is_clearly_refused(capped, root):
+    text = "🍵 old\n".encode() + b"x" * (49 * MB)
+    write(root, {"a.md": text})
+    client = capped(200)
+    assert "not enough memory" in client.refusal("save_file", path="a.md", mode="replace", old_text="old", content="n")
+    assert snapshot(root) == {"a.md": text}
+    client.call("save_file", path="b.md", content="tea")

@@ -238,3 +238,14 @@ def test_a_malformed_ledger_is_named_and_kept_and_accepting_still_works(client, 
     tick(root, propose(client, "Prefers tea"))
     assert client.call("memory_search", query="tea").paths == ["MEMORY.md"]
     assert (root / LEDGER).read_bytes().startswith(content)
+
+
+def test_code_and_footnotes_are_neither_facts_nor_links(client, root):
+    loops = "".join(f"```sh\nfor f in *.{ending}; do\n  wc $f\ndone\n```\n\n" for ending in ("md", "txt"))
+    write(root, {"MEMORY.md": f"# Memory\n\n- Counts words daily[^1]\n\n{loops}[^1]: Said so\n"})
+    assert client.call("memory_audit").text.startswith("0 findings")
+    before = snapshot(root)
+    for words in ("done", "wc $f", "Said so"):
+        client.refusal("memory_propose", text="No longer true", kind="forget", replaces=words)
+    assert snapshot(root) == before
+    client.call("memory_propose", text="No longer true", kind="forget", replaces="Counts words")
