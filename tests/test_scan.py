@@ -14,6 +14,8 @@ pytestmark = posix_only
 FOLDERS = ["a", "b", "a/b", "a/b/c", "旧", ".hidden", "node_modules", "memory", "memory/backups", "memory/curator"]
 FILES = ["x.md", "X.md", "y.png", ".z.md", "inbox.md", "MEMORY 2.md"]
 NAMES = [*FOLDERS, *FILES, *(f"{folder}/{name}" for folder in FOLDERS for name in FILES[:3])]
+# Nothing tells of a change behind a link into a folder that is never walked: that waits for the next walk.
+LINKED_NAMES = [name for name in NAMES if not name.startswith(("node_modules", "memory/backups"))]
 # Any folder is a large one, and no walk falls due by itself.
 LARGE = "server._ALWAYS_WALK_FILES, server.FRESH_SECONDS = 3, 3600\n"
 UNWATCHED = 'server._LOCAL_DISK = b"no such disk"\n'
@@ -21,9 +23,10 @@ UNWATCHED = 'server._LOCAL_DISK = b"no such disk"\n'
 
 def change_something(root, chance, *, with_links):
     """One of the things that an editor, a sync client or a person does. Returns what was tried."""
-    present = sorted(path for path in root.rglob("*"))
+    present = sorted(root.rglob("*"))
     old = chance.choice(present or [root / "x.md"])
-    new = root / chance.choice(NAMES)
+    names = LINKED_NAMES if with_links else NAMES
+    new = root / chance.choice(names)
 
     def make():
         new.parent.mkdir(parents=True, exist_ok=True)
@@ -50,7 +53,7 @@ def change_something(root, chance, *, with_links):
     }
     if with_links:
         actions["link"] = lambda: new.symlink_to(old)
-        actions["link to what may come"] = lambda: new.symlink_to(root / chance.choice(NAMES))
+        actions["link to what may come"] = lambda: new.symlink_to(root / chance.choice(names))
     action = chance.choice(list(actions))
     with suppress(OSError):
         actions[action]()
