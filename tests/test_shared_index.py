@@ -1,6 +1,8 @@
 """Servers that start together share one first index, and one that fails while making it holds nobody up."""
 
 import signal
+import sqlite3
+from contextlib import closing
 
 import pytest
 from support import posix_only, wait_until
@@ -55,6 +57,21 @@ def halfway(parts):
 server.Cache.put = lambda cache, key, parts: put(cache, key, halfway(parts))
 """,
 }
+# Leaves a line in ~/waits for each statement that waited for SQLite's lock in vain.
+COUNTING_WAITS = """
+import sqlite3
+class Counting(sqlite3.Connection):
+    def execute(self, *given):
+        try:
+            return super().execute(*given)
+        except sqlite3.OperationalError:
+            if super().execute("pragma busy_timeout").fetchone()[0]:
+                with open("waits", "a") as log:
+                    print(given[0], file=log)
+            raise
+connect = sqlite3.connect
+sqlite3.connect = lambda *given, timeout, **how: connect(*given, timeout=timeout / 100, factory=Counting, **how)
+"""
 
 
 def test_servers_that_start_together_index_each_note_once(start, root, home):
@@ -92,3 +109,18 @@ def test_a_server_that_is_killed_gives_up_its_turn_and_its_work_is_kept(stuck, s
 def test_a_server_that_is_stopped_is_not_waited_for(stuck, start):
     stuck.send_signal(signal.SIGSTOP)
     assert found(start(patch=PATIENT + "server._SILENT_SECONDS = 0.3"), "plum") == set(NOTES)
+
+
+def test_a_cache_that_stays_locked_is_waited_for_only_once(start, root, home):
+    """As a server leaves it that is stopped while it stores a large segment."""
+    settled(root, {"a.md": "plum"})
+    with start() as first:
+        assert found(first, "plum") == {"a.md"}
+    [cache] = home.rglob("*.sqlite")
+    with closing(sqlite3.connect(cache)) as holder:
+        holder.execute("begin exclusive")
+        client = start(patch=COUNTING_WAITS)
+        for name in ("b.md", "c.md"):
+            settled(root, {name: "plum"})
+            assert {"a.md", name} <= found(client, "plum")
+    assert len((home / "waits").read_text().splitlines()) == 1

@@ -6,7 +6,7 @@ import time
 
 from support import snapshot, write
 from test_history import plant, save_each
-from test_index import found, settled
+from test_index import COUNTING, found, indexed, settled
 
 DAY = 86_400
 TEN_YEARS_AHEAD = f"""
@@ -91,7 +91,7 @@ def test_a_cache_goes_when_it_has_not_been_used_for_90_days(start, tmp_path, hom
     def search_in(name):
         """Returns the files that this adds to the cache."""
         before = set(cache.glob("*.sqlite*"))
-        with start("--root", tmp_path / name, MEMNOOK_CACHE_DIR=str(cache)) as client:
+        with start("--root", tmp_path / name, patch=COUNTING, MEMNOOK_CACHE_DIR=str(cache)) as client:
             assert found(client, "plum") == {"a.md"}
         return set(cache.glob("*.sqlite*")) - before
 
@@ -101,6 +101,7 @@ def test_a_cache_goes_when_it_has_not_been_used_for_90_days(start, tmp_path, hom
     write(cache, {"mine.sqlite": "not memnook's"})
     make_old([*moved, *only_read, cache / "mine.sqlite"], 91)
     make_old(resting, 89)
-    assert search_in("only read") == set()
+    indexed(home)
+    assert search_in("only read") == set() and indexed(home) == []
     other = search_in("other")
     assert set(cache.glob("*.sqlite*")) == {*resting, *only_read, *other, cache / "mine.sqlite"}
