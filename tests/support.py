@@ -5,6 +5,7 @@ import builtins
 import os
 import sys
 import textwrap
+import time
 
 import pytest
 
@@ -14,6 +15,26 @@ from test_client import SERVER
 PROJECT = SERVER.parent
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files or processes")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+# Every tool, with its arguments. A new tool goes here, and into WRITING_TOOLS if read-only must take it away.
+SIGNATURES = {  # a star marks what is required
+    "list_directory": "path offset",
+    "search_files": "keyword path file_types tags date_from date_to modified_after modified_before exact_phrase "
+    "limit offset rebuild_index diagnostics_only",
+    "read_file": "path* include_images section offset limit version",
+    "save_file": "path* content mode images section old_text expected_rev version",
+    "open_image": "path*",
+    "open_containing_folder": "path",
+    "memory_search": "query* limit offset",
+    "memory_get": "project target offset limit",
+    "skill_list": "",
+    "memory_propose": "text* kind source evidence replaces project until",
+    "memory_review": "ids",
+    "memory_write": "text* source evidence token* replaces",
+    "memory_audit": "",
+    "memory_ledger": "limit",
+}
+WRITING_TOOLS = {"save_file", "memory_propose", "memory_review", "memory_write"}
 
 
 def check_names(patch):
@@ -50,3 +71,11 @@ def snapshot(folder):
     """The bytes of every regular file below a folder, by relative path."""
     files = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def wait_until(condition):
+    """For what another process does in its own time. The deadline only keeps a failing test from hanging."""
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
