@@ -3837,7 +3837,7 @@ class FolderScan:
         self.watcher = _Watcher()
         self.root = ""
         self.files: dict[str, Stamp] = {}  # all that search covers
-        self.folders: set[str] = set()
+        self.folders: dict[str, int] = {}  # each name with "/", and when the folder had last been modified
         self.symlinks: dict[str, str] = {}  # with their targets, if those are in the folder; hidden ones too
         self.skipped: dict[str, str] = {}  # what had to be passed over, with the reason
         self.private: set[str] = set()  # the topmost of what is private, for the person's eyes only
