@@ -43,7 +43,7 @@ from collections import Counter, defaultdict, deque
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
 from io import TextIOWrapper
-from itertools import accumulate, chain, compress, cycle, filterfalse, islice, product, repeat, takewhile
+from itertools import accumulate, chain, compress, cycle, filterfalse, groupby, islice, product, repeat, takewhile
 from operator import add, attrgetter, getitem, itemgetter
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -5204,7 +5204,7 @@ OVERLONG = STEM + "…"  # the text has a word that was cut to LONGEST_WORD
 _LONGEST_WORD = 40
 SHORTEST_RESPELLED = 6  # letters: a shorter word is one slip away from too many others
 
-CJK = "\u1100-\u11ff\u3005-\u3007\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u9fff\uac00-\ud7a3\U00020000-\U000323af"
+_CJK = "\u1100-\u11ff\u3005-\u3007\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u9fff\uac00-\ud7a3\U00020000-\U000323af"
 _UNSPACED = "\u0e01-\u0e3a\u0e40-\u0e4e\u0e81-\u0ece\u1000-\u103f\u1780-\u17d3"  # Thai, Lao, Burmese, Khmer
 FUNCTION_WORDS = set(
     """a about after all also am an and any are as at be because been before being both but by can could d did do does
@@ -5216,55 +5216,59 @@ FUNCTION_WORDS = set(
 _QUESTION_WORDS = "[怎么麼什吗嗎呢哪]|如何|是否|多少|[请請][问問]"  # rare in notes, so they would count for much
 _STROKED_LETTERS = {"ø": "o", "ł": "l", "đ": "d", "ı": "i"}  # which Unicode does not take apart
 
-# Pairs of a traditional character and its simplified form, from the field kSimplifiedVariant of Unicode's Unihan
-# database (15.0). They are the common ones: the first is in kIICore, and the second among the first 3,500 of kTGH.
+# Pairs of a traditional character and its simplified form, from Unicode's Unihan database (15.0). They are the
+# common ones: the first is in kIICore, and the second among the first 3,500 of kTGH. A pair comes from the field
+# kSimplifiedVariant; or from kSemanticVariant, for a core character of Taiwan that neither kTGH nor kGB0 has, as 週.
 _HAN_PAIRS = (
-    "萬万與与醜丑專专業业叢丛東东絲丝丟丢兩两嚴严喪丧個个豐丰臨临為为麗丽舉举幺么麼么義义烏乌樂乐喬乔習习鄉乡書书買买"
-    "亂乱瞭了爭争於于虧亏雲云亞亚產产畝亩親亲億亿僅仅僕仆從从侖仑倉仓儀仪們们價价眾众優优夥伙會会傘伞偉伟傳传傷伤倫伦"
-    "偽伪僞伪體体餘余傭佣俠侠侶侣僥侥偵侦側侧僑侨倆俩儉俭藉借債债傾倾償偿儲储兒儿剋克兌兑黨党蘭兰關关興兴茲兹養养獸兽"
-    "內内岡冈冊册寫写軍军農农鼕冬馮冯沖冲衝冲決决況况凍冻凈净準准涼凉減减湊凑凜凛幾几鳳凤憑凭凱凯齣出擊击鑿凿劃划劉刘"
-    "則则剛刚創创刪删別别颳刮製制剎刹劑剂劍剑剝剥劇剧勸劝辦办務务動动勵励勁劲勞劳勢势勛勋勻匀區区醫医韆千華华協协單单"
-    "賣卖蔔卜盧卢鹵卤衛卫卻却捲卷廠厂廳厅曆历歷历厲厉壓压厭厌廁厕釐厘廂厢廈厦廚厨縣县參参雙双發发髮发變变敘叙疊叠隻只"
-    "檯台臺台颱台葉叶號号嘆叹嘰叽籲吁閤合後后嚇吓呂吕嗎吗噸吨聽听啟启吳吴吶呐嘔呕員员嗆呛嗚呜詠咏嚨咙鹹咸響响啞哑嘩哗"
-    "喲哟嘮唠喚唤囉啰嘯啸噴喷囑嘱囂嚣迴回團团園园睏困囪囱圍围國国圖图圓圆聖圣場场壞坏塊块堅坚壇坛罈坛壩坝墳坟墜坠壟垄"
-    "壘垒墾垦墊垫墮堕牆墙壯壮聲声殼壳壺壶處处備备復复複复覆复夠够頭头誇夸夾夹奪夺奮奋獎奖奧奥姦奸妝妆婦妇媽妈薑姜婁娄"
-    "嬌娇娛娱嬰婴嬸婶孫孙學学寧宁寶宝實实寵宠審审憲宪宮宫傢家寬宽賓宾寢寝對对尋寻導导壽寿將将爾尔塵尘嘗尝堯尧尷尴屍尸"
-    "儘尽盡尽層层屜屉屆届屬属屢屡嶼屿歲岁豈岂嶇岖崗岗島岛嶺岭峽峡巒峦嶄崭巔巅鞏巩幣币帥帅師师帳帐簾帘幟帜帶带幫帮乾干"
-    "幹干並并併并廣广莊庄慶庆廬庐庫库應应廟庙龐庞廢废開开異异棄弃張张彌弥彎弯彈弹強强歸归噹当當当錄录徹彻徵征徑径禦御"
-    "憶忆誌志憂忧懷怀態态憐怜總总戀恋恆恒懇恳惡恶惱恼悅悦懸悬憫悯驚惊懼惧慘惨懲惩憊惫慚惭慣惯憤愤願愿懶懒戲戏戰战戶户"
-    "纔才撲扑執执擴扩掃扫揚扬擾扰摺折撫抚拋抛摳抠掄抡搶抢護护報报擔担擬拟攏拢揀拣擁拥攔拦擰拧撥拨擇择掛挂摯挚挾挟撓挠"
-    "擋挡掙挣擠挤揮挥輓挽撈捞損损撿捡換换搗捣據据擲掷摻掺攬揽攙搀擱搁摟搂攪搅攜携攝摄擺摆搖摇攤摊撐撑攆撵敵敌斂敛數数"
-    "齋斋鬥斗斬斩斷断無无舊旧時时曠旷晝昼顯显晉晋曬晒曉晓暈晕暫暂術术硃朱樸朴機机殺杀雜杂權权桿杆條条來来楊杨傑杰鬆松"
-    "闆板極极構构樞枢棗枣槍枪楓枫櫃柜檸柠柵栅標标棧栈棟栋欄栏樹树棲栖慄栗樣样檔档橋桥樺桦槳桨樁桩夢梦檢检橢椭樓楼欖榄"
-    "檻槛橫横櫻樱櫥橱歡欢歐欧殲歼殘残毆殴毀毁畢毕斃毙氈毡氣气氫氢匯汇彙汇漢汉湯汤洶汹瀋沈溝沟沒没瀝沥淪沦滄沧滬沪濘泞"
-    "註注淚泪瀉泻潑泼澤泽潔洁灑洒窪洼淺浅漿浆澆浇濁浊測测濟济瀏浏渾浑濃浓塗涂濤涛澇涝渦涡渙涣滌涤潤润澗涧漲涨澀涩澱淀"
-    "淵渊漸渐漁渔滲渗溫温灣湾濕湿潰溃濺溅滾滚滯滞滿满濾滤濫滥濱滨灘滩灕漓瀟潇潛潜瀾澜瀕濒滅灭燈灯靈灵竈灶災灾燦灿爐炉"
-    "點点煉炼爍烁爛烂燭烛煙烟煩烦燒烧燙烫熱热煥焕愛爱爺爷牽牵犧牺狀状猶犹狽狈獰狞獨独狹狭獅狮猙狰獄狱獵猎豬猪貓猫蝟猬"
-    "獻献瑪玛環环現现瑣琐瓊琼電电畫画暢畅疇畴療疗瘧疟瘡疮瘋疯癥症癢痒瘓痪癟瘪癱瘫癮瘾癬癣皺皱盞盏鹽盐監监蓋盖盜盗盤盘"
-    "著着睜睁睞睐瞞瞒矚瞩矯矫礬矾礦矿碼码磚砖硯砚礫砾礎础碩硕確确礙碍禮礼禱祷禍祸稟禀祿禄禪禅離离禿秃稈秆鞦秋種种積积"
-    "稱称穢秽稅税穩稳窮穷竊窃竅窍窯窑竄窜窩窝窺窥豎竖競竞筍笋筆笔籠笼築筑篩筛箏筝籌筹簽签簡简籮箩簫箫簍篓籃篮籬篱類类"
-    "粵粤糞粪糧粮係系繫系緊紧纍累糾纠紅红纖纤約约級级紀纪紉纫緯纬純纯紗纱綱纲納纳縱纵紛纷紙纸紋纹紡纺紐纽線线練练組组"
-    "紳绅細细織织終终絆绊紹绍繹绎經经綁绑絨绒結结繞绕繪绘給给絢绚絡络絕绝絞绞統统絹绢繡绣繼继績绩緒绪續续綽绰繩绳維维"
-    "綿绵繃绷綢绸綜综綻绽綠绿綴缀緬缅纜缆緝缉緞缎緩缓締缔縷缕編编緣缘縛缚縫缝纏缠繽缤縮缩繚缭繮缰韁缰繳缴網网羅罗罰罚"
-    "罷罢翹翘聳耸恥耻聶聂聾聋職职聯联聰聪肅肃腸肠膚肤骯肮餚肴腎肾腫肿脹胀脅胁膽胆勝胜鬍胡朧胧膠胶脈脉臟脏髒脏臍脐腦脑"
-    "膿脓腳脚脫脱臉脸臘腊膩腻騰腾緻致輿舆捨舍艦舰艙舱艱艰艷艳藝艺節节蕪芜蘆芦葦苇蒼苍蘇苏蘋苹範范莖茎繭茧荊荆薦荐盪荡"
-    "蕩荡榮荣葷荤熒荧蔭荫藥药萊莱蓮莲獲获穫获瑩莹鶯莺蘿萝螢萤營营蕭萧薩萨蔥葱蔣蒋懞蒙濛蒙矇蒙藍蓝衊蔑藹蔼蘊蕴虜虏慮虑"
-    "虛虚蟲虫雖虽蝦虾蝕蚀蟻蚁螞蚂蠶蚕蠻蛮蛻蜕蝸蜗蠟蜡蠅蝇蟬蝉釁衅銜衔補补錶表襯衬襖袄襪袜襲袭裝装褲裤見见觀观規规覓觅"
-    "視视覽览覺觉觸触譽誉謄誊計计訂订認认譏讥討讨讓让訓训議议訊讯記记講讲諱讳訝讶許许訛讹論论訟讼諷讽設设訪访訣诀證证"
-    "評评識识詐诈訴诉診诊詞词譯译試试詩诗誠诚話话誕诞詭诡詢询該该詳详誡诫誣诬語语誤误誘诱誨诲說说誦诵請请諸诸諾诺讀读"
-    "誹诽課课誰谁調调諒谅諄谆談谈誼谊謀谋諜谍謊谎諧谐謂谓諺谚謎谜謝谢謠谣謗谤謙谦謹谨謬谬譚谭譜谱譴谴穀谷貝贝貞贞負负"
-    "貢贡財财責责賢贤敗败賬账貨货質质販贩貪贪貧贫貶贬購购貯贮貫贯貳贰賤贱貼贴貴贵貸贷貿贸費费賀贺貽贻賊贼賈贾賄贿賃赁"
-    "賂赂贓赃資资賦赋賭赌贖赎賞赏賜赐賠赔賴赖贅赘賺赚賽赛贊赞贈赠贍赡贏赢贛赣趙赵趕赶趨趋躍跃踐践蹺跷踴踊蹤踪躪躏軀躯"
-    "車车軋轧軌轨軒轩轉转輪轮軟软轟轰軸轴輕轻載载轎轿較较輔辅輛辆輩辈輝辉輻辐輯辑輸输轄辖輾辗轍辙辭辞闢辟辯辩辮辫邊边"
-    "遼辽達达遷迁過过邁迈運运還还這这進进遠远違违連连遲迟跡迹適适選选遜逊遞递邏逻遺遗遙遥鄧邓郵邮鄰邻鬱郁鄭郑醞酝醬酱"
-    "釀酿埰采採采釋释裡里鑒鉴針针釘钉釣钓鈣钙鈍钝鈔钞鍾钟鐘钟鈉钠鋼钢鑰钥欽钦鈞钧鈎钩鉤钩鈕钮錢钱鉗钳鑽钻鉀钾鐵铁鈴铃"
-    "鉛铅銬铐鐺铛銅铜鋁铝銘铭鏟铲銀银鑄铸鋪铺鏈链銷销鎖锁鋤锄鍋锅銹锈鏽锈鋒锋鋅锌銳锐錯错錨锚錫锡鑼锣錘锤錐锥錦锦鍵键"
-    "鋸锯錳锰鍬锹鍛锻鍍镀鎮镇鎬镐鎊镑鏡镜鐮镰鑲镶長长門门閃闪閉闭問问闖闯閏闰閑闲閒闲間间悶闷閘闸鬧闹閨闺聞闻閩闽閥阀"
-    "閣阁閱阅閻阎闡阐闊阔隊队陽阳陰阴陣阵階阶際际陸陆陳陈陝陕隕陨險险隨随隱隐隸隶難难雛雏靂雳霧雾黴霉靜静麵面韌韧韓韩"
-    "韻韵頁页頂顶頃顷項项順顺須须鬚须頑顽顧顾頓顿頒颁頌颂預预顱颅領领頗颇頸颈頰颊頻频頹颓穎颖顆颗題题顏颜額额顛颠顫颤"
-    "風风飄飘飛飞飢饥飯饭飲饮飾饰飽饱飼饲餌饵饒饶餃饺餅饼餓饿餒馁餡馅館馆饋馈饞馋餾馏饅馒馬马馱驮馴驯馳驰驅驱駁驳驢驴"
-    "駛驶駒驹駐驻駝驼駕驾罵骂驕骄駱骆駭骇驗验駿骏騎骑騙骗騷骚騾骡驟骤鬢鬓魚鱼魯鲁鮑鲍鮮鲜鯉鲤鯊鲨鯽鲫鯨鲸鰐鳄鱷鳄鰭鳍"
-    "鱉鳖鱗鳞鳥鸟雞鸡鳴鸣鷗鸥鴉鸦鴨鸭鴦鸯鴛鸳鴕鸵鴿鸽鴻鸿鵑鹃鵝鹅鵡鹉鵲鹊鵬鹏鶴鹤鸚鹦鷹鹰麥麦黃黄齊齐齒齿齡龄龍龙龜龟"
+    "萬万與与醜丑專专坵丘業业叢丛東东絲丝丟丢兩两嚴严喪丧個个箇个豐丰臨临為为麗丽舉举幺么麼么義义烏乌樂乐喬乔習习鄉乡"
+    "書书買买亂乱瞭了爭争於于虧亏雲云亞亚產产畝亩親亲億亿僅仅僕仆從从侖仑倉仓儀仪們们價价倣仿眾众優优夥伙會会傘伞偉伟"
+    "傳传傷伤倫伦偽伪僞伪體体餘余傭佣俠侠侶侣僥侥偵侦側侧僑侨倆俩儉俭藉借債债傾倾償偿儲储兒儿剋克兌兑黨党蘭兰關关興兴"
+    "玆兹茲兹養养獸兽內内岡冈冊册寫写軍军農农鼕冬馮冯沖冲衝冲決决況况凍冻凈净淨净淒凄準准涼凉減减湊凑凜凛幾几鳳凤憑凭"
+    "凱凯齣出擊击鑿凿劃划劉刘則则剛刚創创刪删別别颳刮製制剎刹劑剂劍剑剝剥劇剧勸劝辦办務务動动勵励勁劲勞劳勢势勛勋勳勋"
+    "勻匀區区醫医韆千華华協协單单賣卖蔔卜盧卢鹵卤臥卧衛卫卻却捲卷廠厂廳厅曆历歷历厲厉壓压厭厌廁厕釐厘廂厢廈厦廚厨縣县"
+    "參参雙双發发髮发變变敘叙疊叠隻只檯台臺台颱台葉叶號号嘆叹歎叹嘰叽籲吁喫吃閤合弔吊後后嚇吓呂吕嗎吗噸吨聽听啟启吳吴"
+    "吶呐嘔呕員员嗆呛嗚呜週周詠咏嚨咙偺咱鹹咸嚥咽響响啞哑嘩哗譁哗喲哟脣唇嘮唠喚唤囉啰嘯啸噴喷囑嘱囂嚣迴回團团園园睏困"
+    "囪囱圍围國国圖图圓圆聖圣場场壞坏阬坑塊块堅坚壇坛罈坛壩坝墳坟墜坠壟垄壘垒墾垦墊垫墮堕隄堤墻墙牆墙壯壮聲声殼壳壺壶"
+    "處处備备復复複复覆复夠够頭头誇夸夾夹奪夺奮奋獎奖奧奥妳奶姦奸妝妆粧妆婦妇媽妈薑姜婁娄嬌娇孃娘娛娱嬰婴嬸婶孫孙學学"
+    "寧宁寶宝寔实實实寵宠審审憲宪宮宫傢家寬宽賓宾寢寝對对尋寻導导壽寿將将爾尔塵尘嘗尝堯尧尷尴屍尸儘尽盡尽層层屜屉屆届"
+    "屬属屢屡嶼屿歲岁豈岂嶇岖崗岗島岛嶺岭峽峡巒峦峯峰嶄崭巔巅鞏巩幣币帥帅師师帳帐簾帘幟帜帶带幫帮乾干幹干並并併并竝并"
+    "倖幸廣广莊庄慶庆廬庐庫库應应廟庙龐庞廢废菴庵開开異异棄弃張张彌弥彎弯彈弹強强彊强歸归噹当當当錄录徹彻徵征徑径禦御"
+    "憶忆誌志憂忧懷怀態态憐怜總总戀恋恆恒卹恤懇恳惡恶惱恼悅悦懸悬憫悯驚惊懼惧慘惨懲惩憊惫慚惭慣惯憤愤願愿懶懒戲戏戰战"
+    "戶户纔才紮扎撲扑執执擴扩掃扫揚扬擾扰摺折撫抚拋抛摳抠掄抡搶抢護护報报擔担擬拟攏拢揀拣擁拥攔拦擰拧撥拨擇择拏拿掛挂"
+    "摯挚挾挟撓挠擋挡掙挣擠挤揮挥輓挽綑捆撈捞損损撿捡換换搗捣據据箠捶擲掷摻掺攬揽攙搀擱搁摟搂攪搅攜携攝摄擺摆搖摇攤摊"
+    "撐撑攆撵敵敌斂敛數数齋斋鬥斗觔斤斬斩斷断無无舊旧時时曠旷晝昼顯显晉晋曬晒曉晓暈晕暫暂煖暖術术硃朱樸朴機机殺杀雜杂"
+    "權权桿杆槓杠條条來来楊杨盃杯傑杰鬆松闆板極极構构菓果樞枢棗枣槍枪楓枫栢柏櫃柜檸柠柵栅標标棧栈棟栋欄栏樹树棲栖慄栗"
+    "樣样檔档橋桥樺桦槳桨樁桩樑梁夢梦檢检碁棋稜棱橢椭樓楼欖榄檻槛橫横櫻樱櫥橱簷檐歡欢歐欧慾欲殲歼殘残毆殴毀毁畢毕斃毙"
+    "氈毡氣气氫氢匯汇彙汇漢汉汙污湯汤洶汹瀋沈溝沟沒没瀝沥淪沦滄沧滬沪洩泄汎泛濘泞註注淚泪瀉泻潑泼澤泽潔洁灑洒窪洼淺浅"
+    "漿浆澆浇濁浊測测濟济瀏浏渾浑濃浓塗涂湧涌濤涛澇涝渦涡渙涣滌涤潤润澗涧漲涨澀涩澱淀淵渊漸渐漁渔滲渗溫温灣湾溼湿濕湿"
+    "潰溃濺溅滾滚滯滞滿满濾滤濫滥濱滨灘滩灕漓瀟潇潛潜瀾澜瀕濒滅灭燈灯靈灵竈灶災灾燦灿爐炉砲炮點点煉炼爍烁爛烂燭烛煙烟"
+    "煩烦燒烧燙烫熱热煥焕燄焰炤照燻熏愛爱爺爷牽牵犧牺狀状猶犹狽狈獰狞獨独狹狭陜狭獅狮猙狰獄狱貍狸獵猎豬猪貓猫蝟猬獻献"
+    "瑪玛環环現现瑯琅瑠琉瑣琐瓊琼電电畫画暢畅疇畴療疗瘧疟瘡疮瘋疯癥症癢痒瘓痪癡痴痺痹癟瘪癱瘫癮瘾癬癣皺皱盞盏鹽盐監监"
+    "蓋盖盜盗盤盘著着睜睁睞睐瞞瞒矚瞩矯矫礬矾礦矿碼码磚砖硯砚礫砾礎础碩硕確确礙碍禮礼禱祷禍祸稟禀祿禄禪禅離离禿秃稈秆"
+    "鞦秋種种積积稱称穢秽稅税穩稳窮穷竊窃竅窍窯窑竄窜窩窝窺窥豎竖競竞筍笋筆笔籠笼築筑篩筛箏筝籌筹簽签簡简籮箩簫箫簍篓"
+    "籃篮籬篱類类粵粤糞粪糧粮係系繫系緊紧纍累糾纠紅红纖纤約约級级紀纪紉纫緯纬純纯紗纱綱纲納纳縱纵紛纷紙纸紋纹紡纺紐纽"
+    "線线練练組组紳绅細细織织終终絆绊紹绍繹绎經经綁绑絨绒結结繞绕繪绘給给絢绚絡络絕绝絞绞統统絹绢繡绣繼继績绩緒绪續续"
+    "綽绰繩绳維维綿绵繃绷綢绸綜综綻绽綠绿綴缀緬缅纜缆緝缉緞缎緩缓締缔縷缕編编緣缘縛缚縫缝纏缠繽缤縮缩繚缭繮缰韁缰繳缴"
+    "網网羅罗罰罚罷罢羨羡翹翘燿耀聳耸恥耻聶聂聾聋職职聯联聰聪肅肃腸肠膚肤骯肮餚肴腎肾腫肿脹胀脅胁膽胆勝胜鬍胡朧胧膠胶"
+    "脈脉臟脏髒脏臍脐腦脑膿脓腳脚脫脱臉脸臘腊膩腻騰腾緻致輿舆捨舍艦舰艙舱艱艰艷艳藝艺節节蕪芜蘆芦葦苇蒼苍蘇苏蘋苹範范"
+    "莖茎繭茧荊荆薦荐盪荡蕩荡榮荣葷荤熒荧蔭荫葯药藥药萊莱蓮莲獲获穫获瑩莹鶯莺蘿萝螢萤營营蕭萧薩萨蔥葱蔣蒋懞蒙濛蒙矇蒙"
+    "藍蓝衊蔑藹蔼蘊蕴籐藤虜虏慮虑虛虚蟲虫雖虽蝦虾蝕蚀蟻蚁螞蚂蠶蚕蠻蛮蛻蜕蝸蜗蠟蜡蠅蝇蟬蝉蠍蝎釁衅銜衔補补錶表襯衬襖袄"
+    "襪袜襲袭裝装褲裤見见觀观規规覓觅視视覽览覺觉觸触譽誉謄誊計计訂订認认譏讥討讨讓让訓训議议訊讯記记講讲諱讳訝讶許许"
+    "訛讹論论訟讼諷讽設设訪访訣诀証证證证評评識识詐诈訴诉診诊詞词譯译試试詩诗誠诚話话誕诞詭诡詢询該该詳详誡诫誣诬語语"
+    "誤误誘诱誨诲說说誦诵請请諸诸諾诺讀读誹诽課课誰谁調调諒谅諄谆談谈誼谊謀谋諜谍謊谎諧谐謂谓諺谚謎谜謝谢謠谣謗谤謙谦"
+    "謹谨謬谬譚谭譜谱譴谴穀谷荳豆貝贝貞贞負负貢贡財财責责賢贤敗败賬账貨货質质販贩貪贪貧贫貶贬購购貯贮貫贯貳贰賤贱貼贴"
+    "貴贵貸贷貿贸費费賀贺貽贻賊贼賈贾賄贿賃赁賂赂贓赃資资賦赋賭赌贖赎賞赏賜赐賠赔賴赖贅赘賺赚賽赛贊赞贈赠贍赡贏赢贛赣"
+    "趙赵趕赶趨趋躍跃踐践蹺跷踴踊蹤踪躪躏軀躯車车軋轧軌轨軒轩轉转輪轮軟软轟轰軸轴輕轻載载轎轿較较輔辅輛辆輩辈輝辉輻辐"
+    "輯辑輸输轄辖輾辗轍辙辭辞闢辟辯辩辮辫邊边遼辽達达遷迁過过邁迈運运還还這这進进遠远違违連连遲迟跡迹蹟迹適适選选遜逊"
+    "遞递邏逻踰逾遺遗遙遥鄧邓郵邮鄰邻鬱郁鄭郑醞酝醬酱釀酿埰采採采釋释裏里裡里埜野鑒鉴針针釘钉釣钓鈣钙鈍钝鈔钞鍾钟鐘钟"
+    "鈉钠鋼钢鑰钥欽钦鈞钧鈎钩鉤钩鈕钮錢钱鉗钳鑽钻鉀钾鐵铁鈴铃鉛铅銬铐鐺铛銅铜鋁铝銘铭鏟铲銀银鑄铸鋪铺鏈链銷销鎖锁鋤锄"
+    "鍋锅銹锈鏽锈鋒锋鋅锌銳锐錯错錨锚錫锡鑼锣錘锤錐锥錦锦鍵键鋸锯錳锰鍬锹鍛锻鍍镀鎮镇鎬镐鎊镑鏡镜鐮镰鑲镶長长門门閃闪"
+    "閉闭問问闖闯閏闰閑闲閒闲間间悶闷閘闸鬧闹閨闺聞闻閩闽閥阀閣阁閱阅閻阎闡阐闊阔隊队陽阳陰阴陣阵階阶際际陸陆陳陈陝陕"
+    "隕陨險险隨随隱隐隸隶難难僱雇雛雏彫雕靂雳霧雾黴霉靜静麵面靭韧韌韧韓韩韻韵頁页頂顶頃顷項项順顺須须鬚须頑顽顧顾頓顿"
+    "頒颁頌颂預预顱颅領领頗颇頸颈頰颊頻频頹颓穎颖顆颗題题顏颜額额顛颠顫颤風风飄飘飛飞飢饥饑饥飯饭飲饮飾饰飽饱飼饲餌饵"
+    "饒饶餃饺餅饼餓饿餒馁餡馅舘馆館馆餽馈饋馈饞馋餾馏饅馒馬马馱驮馴驯馳驰驅驱駁驳驢驴駛驶駒驹駐驻駝驼駕驾罵骂驕骄駱骆"
+    "駭骇驗验駿骏騎骑騙骗騷骚騾骡驟骤鬢鬓魚鱼魯鲁鮑鲍鮮鲜鯉鲤鯊鲨鯽鲫鯨鲸鰐鳄鱷鳄鰭鳍鱉鳖鱗鳞鳥鸟雞鸡鳴鸣鷗鸥鴉鸦鴨鸭"
+    "鴦鸯鴛鸳鴕鸵鴿鸽鴻鸿鵑鹃鵝鹅鵡鹉鵲鹊鵬鹏鶴鹤鸚鹦鷹鹰麥麦黃黄齊齐齒齿齡龄龍龙龜龟"
 )
 _CAMEL_HUMP = r"[A-Z]?[a-z]{2,}|[A-Z]{2,}(?![a-z])"
 LANGUAGE_SIGNS = {  # Japanese has Han characters too, so it is tried before Chinese
@@ -5322,6 +5326,21 @@ def fold(text: str) -> str:
     return re.sub("[\xe0-\u024f\u1e00-\u1eff]", lambda found: _without_accent(found[0]), text)
 
 
+def _columns_taken(text: str) -> int:
+    """In a terminal, where a Han character takes two."""
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
+
+
+def wrap_lines(columns: int, text: str) -> list[str]:
+    """Lines that break at spaces and between Han characters. A word that is too long is cut into pieces."""
+    lines = [""]
+    for word in re.findall(f"[{_CJK}][，。、；：！？）]{{0,3}} ?|[^ {_CJK}]{{1,{columns}}} ?", text):
+        if lines[-1] and _columns_taken(lines[-1] + word.rstrip()) > columns:
+            lines.append("")
+        lines[-1] += word
+    return [line.rstrip() for line in lines]
+
+
 def split_scripts(text: str) -> _Scripts:
     text = normal_width(text)
     if "/" in text or "年" in text:  # such dates are added again in the form that makes one word
@@ -5329,7 +5348,7 @@ def split_scripts(text: str) -> _Scripts:
         text += "".join(" " + "-".join(day) for day in days)
     if text.isascii():
         return _Scripts(_word_pattern().findall(text), [], [])
-    pieces = re.split(f"([{CJK}]+)|([{_UNSPACED}]+)", text)  # in threes: other text, then each of the two groups
+    pieces = re.split(f"([{_CJK}]+)|([{_UNSPACED}]+)", text)  # in threes: other text, then each of the two groups
     words = _word_pattern().findall(" ".join(pieces[::3]))
     return _Scripts(words, list(filter(None, pieces[1::3])), list(filter(None, pieces[2::3])))
 
@@ -6211,6 +6230,7 @@ def excerpt(text: str, position: int, size: int) -> str:
 CACHE_FORMAT = 2  # raise it when terms or entries change
 _CACHE_FILE = r"[0-9a-f]{8}-\d+-\d+\.sqlite(?:\.lock|-journal)?"
 _UNUSED_CACHE_DAYS = 90
+_BUSY_SECONDS = 2  # that we wait for another server's write
 PART_BITS = 20  # a key in the cache is a segment's number, then so many bits for the part's
 TERMS_PER_BUCKET = 8
 UNSURE = Stamp(-1, 0, 0, 0, ON_DISK)  # in an entry, for a file that must be read again
@@ -6248,6 +6268,7 @@ class Cache:
     def __init__(self, path: str) -> None:
         self.path = path
         self.connection: sqlite3.Connection | None = None
+        self.impatient_until = 0.0  # a server that has been stopped in a write may keep the file locked for good
 
     def connect(self) -> sqlite3.Connection:
         import sqlite3
@@ -6257,7 +6278,8 @@ class Cache:
         os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600))  # it holds the words of private notes
         os.utime(self.path)  # it is in use
         remove_older(folder, _CACHE_FILE, _UNUSED_CACHE_DAYS * DAY)
-        self.connection = sqlite3.connect(self.path, timeout=2, check_same_thread=False)
+        seconds = 0 if time.monotonic() < self.impatient_until else _BUSY_SECONDS
+        self.connection = sqlite3.connect(self.path, timeout=seconds, check_same_thread=False)
         if not self.connection.execute("select 1 from sqlite_master where name = 'parts'").fetchall():
             self.connection.executescript(
                 "pragma auto_vacuum = full;"  # the file shrinks when segments go
@@ -6277,9 +6299,14 @@ class Cache:
         try:
             with self.connection or self.connect() as database:
                 yield database
+            if self.impatient_until:  # it is free again, and a later write of another's is worth waiting for
+                self.impatient_until = 0
+                database.execute(f"pragma busy_timeout = {_BUSY_SECONDS * 1000}")
         except (sqlite3.Error, OSError, ValueError) as error:
             self.close()
-            if not isinstance(error, OSError) and not re.search("locked|full|readonly", str(error)):
+            if "locked" in str(error):
+                self.impatient_until = time.monotonic() + 30
+            elif not isinstance(error, OSError) and not re.search("full|readonly", str(error)):
                 with suppress(OSError):
                     os.unlink(self.path)
             raise CacheLost from error
@@ -7791,6 +7818,8 @@ _CONFLICT_MARKER = r"(?:<{7}|>{7}|\|{7})(?: .*)?|={7}"
 UNTIL = r"(?i)[(（]until +(?P<day>[^()（）\n]{8,12})[)）][.。]?\s*\Z"
 _SIMILAR = 0.35  # likeness from which a fact is shown beside a proposal
 _LEAST_TERM_WEIGHT = 0.2
+_COMMON_LABEL = 3  # facts that start with it
+MOST_SIMILAR = 3  # that are shown
 
 # Such as "- 2026-04-14 [b80d23f6] Uses uv." Every part but the text may be missing, so any line matches.
 FACT = r"""(?x)
@@ -7950,20 +7979,19 @@ def _topics_by_line(text: str) -> dict[int, Topic]:
 
 def parse_facts(text: str) -> Iterator[Fact]:
     """Each with the id that is written in it, if any. Code, comments, footnotes and headings are no facts."""
-    rows = text.split("\n")
+    rows = [*text.split("\n"), ""]
     topics = _topics_by_line(text)
     topic = Topic("", (), ())
-    fact_pattern = re.compile(FACT)
+    match_fact = re.compile(FACT).match
     above: list[tuple[int, str]] = []  # the indentation and row of each fact that this one may stand under
     wrapped_to = 0
-    for number, visible in enumerate(visible_lines(text, with_code=False), 1):
-        row = rows[number - 1]
+    for number, (row, visible) in enumerate(zip(rows, visible_lines(text, with_code=False)), 1):
         if number in topics:
             topic = topics[number]
             above.clear()
-        elif number > wrapped_to and says_something(visible) and (parts := fact_pattern.match(row)):
+        elif number > wrapped_to and says_something(visible) and (parts := match_fact(row)):
             margin, bullet, day, dated_id, bare_id, words = parts.groups("")
-            if not bullet and re.fullmatch(DEFINITION, row):
+            if not bullet and row.lstrip().startswith("[") and re.fullmatch(DEFINITION, row):
                 wrapped_to = end_of_item(rows, number - 1)
                 continue
             depth = len(margin.expandtabs(4))
@@ -7971,7 +7999,8 @@ def parse_facts(text: str) -> Iterator[Fact]:
                 above.pop()
             parent = above[-1][1] if above else topic.line
             source = row
-            if bullet and len(above) < 9 and (below := rows[number : end_of_item(rows, number - 1)]):
+            may_have_more = bullet and rows[number][:1] in " \t" and len(above) < 9
+            if may_have_more and (below := rows[number : end_of_item(rows, number - 1)]):
                 wrapped = _wrapped_rows(below)
                 wrapped_to = number + len(wrapped)
                 words = " ".join(part.strip() for part in [words, *wrapped])
@@ -7980,18 +8009,35 @@ def parse_facts(text: str) -> Iterator[Fact]:
             above.append((depth, row))
 
 
+def _label_of(text: str) -> str:
+    """Such as "Gateway project", where a fact starts with that and a colon."""
+    found = re.match(r"([^:：]{2,30})(?:: |：)", text)
+    return comparable(found[1]) if found else ""
+
+
 class Likeness:
     """How alike short texts are, by the words that they share. A word that many of them have counts for little."""
 
-    def __init__(self, texts: Iterable[str]) -> None:
-        self.terms = [key_terms(text[:MAX_FACT_CHARS]) for text in texts]
+    def __init__(self, texts: Sequence[str]) -> None:
+        labels = Counter(map(_label_of, texts))
+        self.common_labels = {label for label, count in labels.items() if label and count >= _COMMON_LABEL}
+        self.terms = [self.terms_of(text) for text in texts]
         self.frequency = Counter(chain.from_iterable(self.terms))
+
+    def terms_of(self, text: str) -> set[str]:
+        """A label that many texts start with is one term, however long it is."""
+        text = text[:MAX_FACT_CHARS]
+        if (label := _label_of(text)) not in self.common_labels:
+            return key_terms(text)
+        return {LABEL + label, *key_terms(re.split(": |：", text, maxsplit=1)[1])}
 
     def weight(self, terms: Iterable[str], besides: int) -> float:
         total = len(self.terms)
-        rarest = rarity(1, total)
-        others = (max(1, self.frequency[term] - besides) for term in terms)
-        return sum(max(_LEAST_TERM_WEIGHT, rarity(having, total) / rarest) for having in others)
+        weight = 0.0
+        for term in terms:
+            having = total if term.startswith(LABEL) else max(1, self.frequency[term] - besides)
+            weight += max(_LEAST_TERM_WEIGHT, rarity(having, total) / rarity(1, total))
+        return weight
 
     def between(self, a: set[str], b: set[str], *, both_counted: bool = False) -> float:
         """From 0 to 1. With `both_counted`, each of the two is among our texts."""
@@ -8001,11 +8047,11 @@ class Likeness:
         return shared / (shared + self.weight(a ^ b, besides=0))
 
     def nearest(self, text: str) -> list[int]:
-        """The numbers of up to three texts that resemble this one."""
-        terms = key_terms(text[:MAX_FACT_CHARS])
+        """The numbers of the texts that resemble this one, the nearest first."""
+        terms = self.terms_of(text)
         scores = [self.between(terms, other) for other in self.terms]
         similar = [number for number, score in enumerate(scores) if score >= _SIMILAR]
-        return sorted(similar, key=scores.__getitem__, reverse=True)[:3]
+        return sorted(similar, key=scores.__getitem__, reverse=True)
 
 
 class Facts:
@@ -8058,7 +8104,7 @@ class Facts:
 
     @cached_property
     def likeness(self) -> Likeness:
-        return Likeness(fact.text for fact in self.all)
+        return Likeness([fact.text for fact in self.all])
 
     def is_in_conflict(self, line: int) -> bool:
         return any(line in lines for lines in self.conflicts)
@@ -8067,8 +8113,15 @@ class Facts:
         """All the names of a project that has a heading, given one of them."""
         return next((names for names in self.projects if names_project(project, names)), ())
 
-    def similar(self, text: str) -> list[Fact]:
-        return [self.all[number] for number in self.likeness.nearest(text)]
+    def is_of_another_project(self, other: str, project: str) -> bool:
+        return bool(other and project) and not names_project(other, self.names_of(project) or [project])
+
+    def similar(self, text: str, project: str) -> list[Fact]:
+        """Two projects may well have facts alike, and neither corrects the other."""
+        alike = (self.all[number] for number in self.likeness.nearest(text))
+        return list(
+            islice((fact for fact in alike if not self.is_of_another_project(fact.project, project)), MOST_SIMILAR)
+        )
 
     def saying(self, text: str, project: str) -> list[Fact]:
         """The facts that say the same, in general or for this project.
@@ -8289,7 +8342,7 @@ _HIDING_MARKUP = r"^`|<[!/?a-zA-Z]|%%|\]\(|\[\[|\$.*\\"  # a comment, a tag, a l
 ENTRY_TIME = "%Y-%m-%d %H:%M"
 
 
-def in_code_span(line: str) -> str:
+def _in_code_span(line: str) -> str:
     """Markdown shows this as it is, whatever it holds."""
     ticks = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
     return f"{ticks} {line} {ticks}"
@@ -8297,7 +8350,7 @@ def in_code_span(line: str) -> str:
 
 def as_plain_text(line: str) -> str:
     """In a code span if it holds markup that could hide words from someone who reads it rendered."""
-    return in_code_span(line) if re.search(_HIDING_MARKUP, line) else line
+    return _in_code_span(line) if re.search(_HIDING_MARKUP, line) else line
 
 
 def field_lines(fields: Iterable[tuple[str, str]]) -> str:
@@ -8350,16 +8403,15 @@ def ledger_decisions(text: str) -> dict[str, str]:
     return decided
 
 
-def ledger_retirements(text: str) -> dict[str, str]:
-    """For the gist of each fact that has been retired, the day on which it was."""
-    days = {}
+def ledger_retirements(text: str) -> Iterator[tuple[str, str, str]]:
+    """Each fact that has been retired: its words, its project, and the day."""
     for start, end in spans_from(r"(?m)^## ", text):
         block = text[start:end]
-        if "- retired: " in block:
-            for field in fields_in(block).get("retired", []):
-                if parts := re.match(FACT, field_value(field)):
-                    days[gist(parts["text"])] = written_day(block.partition("\n")[0])
-    return days
+        found = fields_in(block) if "- retired: " in block else {}
+        project = field_value(found["project"][0]) if "project" in found else ""
+        for field in found.get("retired", []):
+            if parts := re.match(FACT, field_value(field)):
+                yield parts["text"], project, written_day(block.partition("\n")[0])
 
 
 def ledger_row(row: str) -> str:
@@ -8405,7 +8457,7 @@ DECIDED = ("accepted", "rejected", "superseded")
 # Release 1.0.0 takes a `target` that it can't find for stale, and leaves the proposal pending. So this word leads the
 # `target` of an entry that it would carry out wrongly.
 FORMAT_2 = "format-2"
-NOTHING_REPLACED = "nothing (it needs memnook 1.1 or later)"
+NOTHING_REPLACED = "nothing (this line is for memnook 1.0.0, which can't file this entry)"
 
 
 class Proposal(NamedTuple):
@@ -8607,7 +8659,17 @@ class Inbox:
                     to_follow.append(found[older])
         return list(found.values())[1:]
 
+    def holds_only_itself(self, entry: Proposal) -> bool:
+        """Whether a merge has at most doubled its lines, rather than put in those of another entry."""
+        block = self.text[entry.start : entry.end]
+        found = fields_in(block)
+        ids = {field_value(field) for field in found.get("id", [])} | set(re.findall(_END_LINE, block))
+        return len(ids) <= 1 and (not entry.is_own or ids <= {entry.id}) and len(found.get("text", [])) <= 1
+
     def fault_of(self, entry: Proposal) -> str:
+        if entry.is_tangled and entry.id in self.decided:
+            is_only_itself = self.holds_only_itself(entry)
+            return "" if is_only_itself else "has been decided, but holds parts of another entry; mend or remove it."
         if entry.is_tangled:
             return (
                 "has been mixed with another entry, as by a merge, so its boxes decide nothing. "
@@ -8862,6 +8924,12 @@ def _with_entries(document: Document, entries: str) -> Document:
     return document.inserted(len(document.text), gap + entries, even_damaged=True)
 
 
+def _is_done_with(inbox: Inbox, entry: Proposal) -> bool:
+    if entry.status not in DECIDED:
+        return False
+    return not entry.is_tangled or (inbox.decided.get(entry.id) == entry.status and inbox.holds_only_itself(entry))
+
+
 def _movable_entries(inbox: Inbox) -> dict[str, str]:
     """The text of each of our entries that is marked as decided, and the text that it gets in decided.md."""
     if inbox.conflicts:
@@ -8873,7 +8941,7 @@ def _movable_entries(inbox: Inbox) -> dict[str, str]:
             blocks_by_id[parse_entry(block).id].append((entry, block.strip()))
     movable = {}
     for written_id, copies in blocks_by_id.items():
-        if all(entry.status in DECIDED and not entry.is_tangled and "\ufffd" not in block for entry, block in copies):
+        if all(_is_done_with(inbox, entry) and "\ufffd" not in block for entry, block in copies):
             movable.update({block: block.replace(written_id, entry.id) for entry, block in copies})
     return movable
 
@@ -8979,16 +9047,26 @@ class Proposer:
         self.new_texts: dict[str, str] = {}
 
     @cached_property
-    def earlier_decisions(self) -> dict[str, str]:
-        """For the gist of what the person has rejected or retired, words that say so."""
-        retired = ledger_retirements(self.memory.record_text(LEDGER_FILE))
-        decisions = {
-            words: f"the user retired this fact on {day or 'an earlier day'}" for words, day in retired.items()
-        }
-        for entry in [*parse_entries(self.memory.record_text(DECIDED_FILE)), *self.inbox.entries]:
+    def decided_entries(self) -> list[Proposal]:
+        moved = parse_entries(self.memory.record_text(DECIDED_FILE))
+        return [*moved, *(entry for entry in self.inbox.entries if entry.id in self.inbox.decided)]
+
+    @cached_property
+    def turned_down(self) -> dict[tuple[str, str], str]:
+        """For the gist and project of what the person has rejected or retired, words that say so."""
+        decisions = {}
+        for text, project, day in ledger_retirements(self.memory.record_text(LEDGER_FILE)):
+            decisions[gist(text), comparable(project)] = f"the user retired this fact on {day or 'an earlier day'}"
+        for entry in self.decided_entries:
             if self.inbox.decided.get(entry.id, entry.status) == "rejected" and not entry.forgets:
-                decisions[gist(entry.text)] = f"the user rejected this as proposal {entry.id} of {entry.field('time')}"
+                words = f"the user rejected this as proposal {entry.id} of {entry.field('time')}"
+                decisions[gist(entry.text), comparable(entry.project)] = words
         return decisions
+
+    def earlier_decision(self, text: str, project: str) -> str:
+        """One that was made in general, or for this project."""
+        scopes = ["", *map(comparable, self.facts.names_of(project) or [project])]
+        return next(filter(None, (self.turned_down.get((gist(text), scope)) for scope in scopes)), "")
 
     def named(self, replaces: str) -> tuple[list[Fact], list[Proposal]]:
         """The facts and the pending proposals that `replaces` names: by ids, or one by its words."""
@@ -9079,7 +9157,7 @@ class Proposer:
             marks.insert(0, FORMAT_2)
             replaced_facts = replaced_facts or [NOTHING_REPLACED]
         older_ids = "".join(f"[{proposal.id}]" for proposal in older)
-        earlier = "" if suggestion.forgets else self.earlier_decisions.get(gist(suggestion.text), "")
+        earlier = "" if suggestion.forgets else self.earlier_decision(suggestion.text, project)
         fields = [
             ("text", suggestion.text),
             ("project", project),
@@ -9124,15 +9202,18 @@ def propose(memory: Memory, given: Suggestion, job: Job) -> _Queued:
     return queued
 
 
-def similar_to(memory: Memory, text: str) -> list[str]:
-    """Up to three facts and pending proposals that resemble a text, each with its id."""
-    facts = memory.facts().all
+def similar_to(memory: Memory, text: str, project: str) -> list[str]:
+    """A few facts and pending proposals that resemble a text, each with its id."""
+    facts = memory.facts()
     pending = [proposal for proposal in memory.inbox().pending if not proposal.forgets]
-    texts = [*(fact.text for fact in facts), *(proposal.text for proposal in pending)]
-    likeness = memory.derive("likeness", texts, partial(Likeness, texts)) if pending else memory.facts().likeness
+    known: list[Fact | Proposal] = [*facts.all, *pending]
+    texts = [each.text for each in known]
+    likeness = memory.derive("likeness", texts, partial(Likeness, texts)) if pending else facts.likeness
+    alike = (known[number] for number in likeness.nearest(text))
     lines = []
-    for number in likeness.nearest(text):
-        similar = facts[number] if number < len(facts) else pending[number - len(facts)]
+    for similar in islice(
+        (each for each in alike if not facts.is_of_another_project(each.project, project)), MOST_SIMILAR
+    ):
         remarks = [f"project {similar.project}"] if similar.project else []
         if isinstance(similar, Proposal):
             remarks.append("pending, unreviewed")
@@ -9324,6 +9405,14 @@ def _accept(memory: Memory, change: Change, inbox: Inbox, decisions: Sequence[De
             outcomes.statuses.update((older.id, "superseded") for older in inbox.older_than(decision.proposal))
 
 
+def _reject(inbox: Inbox, proposal: Proposal, outcomes: _Outcomes) -> None:
+    """An older proposal comes back when the one that took its place is rejected, unless it says the very same."""
+    outcomes.statuses[proposal.id] = "rejected"
+    for older in inbox.older_than(proposal):
+        if gist(older.text) == gist(proposal.text) and older.project == proposal.project and not older.ticked:
+            outcomes.statuses.setdefault(older.id, "superseded")
+
+
 def _still_open(decisions: Iterable[Decision], inbox: Inbox, outcomes: _Outcomes) -> list[Decision]:
     """The decisions on proposals that still are what the person saw, but for those that an accepted one supersedes."""
     valid: dict[str, Decision] = {}
@@ -9370,9 +9459,9 @@ def carry_out(memory: Memory, decisions: Sequence[Decision], job: Job, *, wait: 
                 _accept(memory, change, inbox, accepting, outcomes)
             except (Refusal, OSError) as error:
                 outcomes.refusals.update((decision.proposal.id, Refusal(cause_of(error))) for decision in accepting)
-        outcomes.statuses.update(
-            (decision.proposal.id, "rejected") for decision in decisions if decision.verdict == "reject"
-        )
+        for decision in decisions:
+            if decision.verdict == "reject":
+                _reject(inbox, decision.proposal, outcomes)
         outcomes.remarks += _brought_back_remarks(inbox, outcomes.statuses)
         if outcomes.statuses or inbox.lagging():
             memory.write_inbox(change, statuses=outcomes.statuses)
@@ -9417,7 +9506,7 @@ def notice_lost_proposals(memory: Memory) -> list[str]:
     inbox = memory.inbox()
     if inbox.conflicts:
         return []
-    present = {entry.id for entry in inbox.entries}
+    present = {entry.id for entry in inbox.entries if entry.status}  # a merge may leave only its top
     on_file = memory.decisions_on_file() if known else {}
     news = {
         proposal.id: ("pending", proposal.text)
@@ -9595,7 +9684,6 @@ class _Item(NamedTuple):
     line: int
     heading: str
     text: str
-    day: str
     of_project: bool
 
 
@@ -9695,7 +9783,8 @@ def _closing_lines(memory: Memory, facts: Facts, project_aliases: Sequence[str])
     return lines + [shortened(fault, 250) for fault in memory.sync_faults()[-3:]]
 
 
-def _heading_for(topic: Topic, project_aliases: Sequence[str]) -> str:
+@lru_cache(256)
+def _heading_for(topic: Topic, project_aliases: tuple[str, ...]) -> str:
     """Facts may need their headings to make sense, as under "Dislikes". The file's title and our own add nothing."""
     own_titles = f"{CAPTURE_TITLE}|^(?:memory|记忆)$"
     titles = [title for title in topic.trail if not project_names(title) and not re.search(own_titles, title)]
@@ -9714,56 +9803,55 @@ def _code_under(facts: Facts) -> dict[int, str]:
     }
 
 
-def _briefing_items(facts: Facts, project_aliases: Sequence[str]) -> list[_Item]:
-    """The general facts and the project's, but none that has ended or is in a conflict."""
+class _Candidates:
+    """The facts that a briefing may show: the general ones and the project's, but none that is not true today."""
 
-    @cache
-    def heading_of(topic: Topic) -> str:
-        wanted = not topic.projects or any(names_project(name, topic.projects) for name in project_aliases)
-        return _heading_for(topic, project_aliases) if wanted else ""
+    def __init__(self, facts: Facts, project_aliases: tuple[str, ...]) -> None:
+        self.aliases = project_aliases
+        self.code = _code_under(facts)
+        self.untrue = {line for lines in facts.conflicts for line in lines}
+        if "until" in facts.text.lower():
+            self.untrue.update(line for fact in facts.as_written if has_ended(fact.text) for line in fact.lines)
+        self.of_project: list[Fact] = []
+        self.general: list[Fact] = []
+        for topic, group in groupby(facts.as_written, attrgetter("topic")):
+            uppermost = (fact for fact in group if fact.parent == topic.line or not fact.is_under_bullet)
+            if not topic.projects:
+                self.general += [fact for fact in uppermost if fact.line not in self.untrue]
+            elif any(names_project(name, topic.projects) for name in project_aliases):
+                self.of_project += [fact for fact in uppermost if fact.line not in self.untrue]
 
-    untrue = {line for lines in facts.conflicts for line in lines}
-    untrue.update(line for fact in facts.as_written if has_ended(fact.text) for line in fact.lines)
-    code = _code_under(facts)
-    items = []
-    covered_to = 0
-    for fact in facts.as_written:
-        heading = heading_of(fact.topic)
-        if not heading or fact.line <= covered_to or fact.line in untrue:
-            continue
-        text = fact.source
-        covered_to = fact.line + text.count("\n")
-        if covered_to > fact.line:
-            text = "\n".join(row for line, row in enumerate(text.split("\n"), fact.line) if line not in untrue)
-        if covered_to in code:
-            text += "\n" + code[covered_to]
+    def __len__(self) -> int:
+        return len(self.of_project) + len(self.general)
+
+    def by_priority(self) -> Iterator[Fact]:
+        """The project's, then the rest. Of each, first those that the person wrote, with no date; then the newest."""
+        for facts in (self.of_project, self.general):
+            yield from (fact for fact in facts if not fact.day)
+            yield from sorted((fact for fact in facts if fact.day), key=attrgetter("day", "line"), reverse=True)
+
+    def item(self, fact: Fact) -> _Item:
+        text = "\n".join(row for line, row in zip(fact.lines, fact.source.split("\n")) if line not in self.untrue)
+        if code := self.code.get(fact.lines[-1]):
+            text += "\n" + code
         if fact.id:
             text = text.replace(f"[{fact.id}] ", "", 1)
-        items.append(_Item(fact.line, heading, text, fact.day, bool(fact.topic.projects)))
-    return items
+        if len(text) < _BRIEFING_BYTES:
+            text = masked(text)
+        return _Item(fact.line, _heading_for(fact.topic, self.aliases), text, bool(fact.topic.projects))
 
-
-def _fitting_items(items: Sequence[_Item], room: int) -> list[_Item]:
-    """The project's, then the rest. Of each, first those that the person wrote, with no date; then the newest."""
-    newest_first = sorted(items, key=attrgetter("day", "line"), reverse=True)
-    by_priority = [
-        *(item for item in items if item.of_project and not item.day),
-        *(item for item in newest_first if item.of_project and item.day),
-        *(item for item in items if not item.of_project and not item.day),
-        *(item for item in newest_first if not item.of_project and item.day),
-    ]
-    kept = []
-    paid_headings = set()
-    for item in by_priority:
-        text = masked(item.text) if len(item.text) < _BRIEFING_BYTES else item.text
-        size = size_of([text] if item.heading in paid_headings else ["", item.heading, text])
-        if size <= room:
-            kept.append(item._replace(text=text))
-            paid_headings.add(item.heading)
-            room -= size
-        elif size < _OVERSIZE_BYTES:
-            break
-    return kept
+    def fitting(self, room: int) -> list[_Item]:
+        kept = []
+        paid_headings = set()
+        for item in map(self.item, self.by_priority()):
+            size = size_of([item.text] if item.heading in paid_headings else ["", item.heading, item.text])
+            if size <= room:
+                kept.append(item)
+                paid_headings.add(item.heading)
+                room -= size
+            elif size < _OVERSIZE_BYTES:
+                break
+        return kept
 
 
 def _item_lines(items: Iterable[_Item]) -> list[str]:
@@ -9788,10 +9876,10 @@ def briefing(memory: Memory, project: str, abilities: _Abilities) -> str:
     aliases = facts.names_of(project) if project else ()
     opening = _opening_lines(memory, shortened(aliases[0], MAX_PROJECT_CHARS) if aliases else project, abilities)
     closing = _closing_lines(memory, facts, aliases)
-    items = _briefing_items(facts, aliases)
-    if project and not any(item.of_project for item in items):
+    candidates = _Candidates(facts, aliases)
+    if project and not candidates.of_project:
         closing.insert(0, f"The project {project} has no facts yet.")
-    elif not items:
+    elif not candidates:
         closing.insert(0, "There are no general facts yet.")
     try:
         agents = masked(memory.text(AGENTS_FILE)[: 2 * _BRIEFING_BYTES].strip())
@@ -9800,12 +9888,14 @@ def briefing(memory: Memory, project: str, abilities: _Abilities) -> str:
         closing.append(f"{AGENTS_FILE} could not be read.")
     room = _BRIEFING_BYTES - size_of([*opening, "", *closing])
     standing = _agents_lines(agents, 4 * _BRIEFING_BYTES)
-    kept = _fitting_items(items, room - size_of(standing))
-    if len(kept) < len(items) or size_of(standing) > room:
+    kept = candidates.fitting(room - size_of(standing))
+    if len(kept) < len(candidates) or size_of(standing) > room:
         standing = _agents_lines(agents, _AGENTS_BYTES)
-        longest_notice = _left_out_notice(len(items), agents_cut=True)
-        kept = _fitting_items(items, room - size_of([*standing, longest_notice]))
-        closing.insert(0, _left_out_notice(len(items) - len(kept), agents_cut=len(agents.encode()) > _AGENTS_BYTES))
+        longest_notice = _left_out_notice(len(candidates), agents_cut=True)
+        kept = _candidates.fitting(room - size_of([*standing, longest_notice]))
+        closing.insert(
+            0, _left_out_notice(len(candidates) - len(kept), agents_cut=len(agents.encode()) > _AGENTS_BYTES)
+        )
     return "\n".join([*opening, *standing, *_item_lines(kept), "", *closing]).rstrip()
 
 
@@ -10342,7 +10432,8 @@ class Host(NamedTuple):
     roomy: bool = False  # it takes results well over 1 MB
     page_bytes: int = PAGE_BYTES  # less where it cuts a longer result
     joins_blocks: bool = False  # it puts nothing between the text blocks of a reply
-    calls_itself: str = ""  # part of the name in its handshake, where one of those two is not as usual
+    form_columns: int = 0  # where it cuts each title and description in a form to one line, how wide that is
+    calls_itself: str = ""  # part of the name in its handshake, where one of those three is not as usual
     hook: HookStyle | None = None
     memories: tuple[str, ...] = ()  # its own memory files, which `import` offers
 
@@ -10372,6 +10463,8 @@ HOSTS = {
         first_run="run `claude`",
         entry_type="stdio",
         roomy=True,
+        form_columns=44,
+        calls_itself="claude-code",
         hook=HookStyle("claude-code", "{claude}/settings.json", on_windows="exec"),
         memories=("{claude}/CLAUDE.md", "{claude}/projects/*/memory/*.md"),
     ),
@@ -10759,7 +10852,7 @@ class Question(NamedTuple):
     """A form for the person. The tool is called again with the answer, so neither the worker nor a lock waits."""
 
     message: str
-    fields: dict[str, dict[str, object]]  # the schema of each; all are required
+    fields: dict[str, dict[str, object]]  # the schema of each; those that offer a choice are required
     subject: Any  # what the tool needs to make sense of the answer
     remarks: Sequence[str] = ()  # made before it was asked, and still to be passed on
 
@@ -11724,7 +11817,7 @@ def memory_propose(
     "remember" or "记住", state a preference or decision, or correct or retract a fact. For longer text, use
     save_file."""
     source = source or shortened(call.caller.name)
-    similar = [] if replaces else similar_to(call.memory, text)
+    similar = [] if replaces else similar_to(call.memory, text, project)
     queued = propose(call.memory, Suggestion(text, kind, source, evidence, replaces, project, until), call.job)
     reply = Reply(queued.report)
     if queued.id and similar:
@@ -11761,21 +11854,35 @@ def exhibit(memory: Memory, proposal: Proposal) -> Exhibit:
     return Exhibit(proposal, targets, [(label, masked(text)) for label, text in rows if text])
 
 
-def _review_form(exhibits: Sequence[Exhibit]) -> Question:
-    """Some hosts render the message as Markdown, so there stored text stands in code spans."""
-    paragraphs = [f"memnook: {counted(len(exhibits), 'proposal')} for your long-term memory. Accept only what is true."]
+def _text_fields(proposal_id: str, rows: Sequence[tuple[str, str]], columns: int) -> dict[str, dict[str, object]]:
+    """For a host that shows only one short line of each title and description: fields that merely carry the text."""
+    pieces = []
+    for label, text in rows:
+        is_decided_on = label not in ("source", "evidence")
+        pieces += wrap_lines(columns, f"{label}: {text if is_decided_on else shortened(text, 2 * columns)}")
+    return {
+        f"{proposal_id}-{at}": {"type": "boolean", "title": pieces[at], "description": "".join(pieces[at + 1 : at + 2])}
+        for at in range(0, len(pieces), 2)
+    }
+
+
+def _review_form(exhibits: Sequence[Exhibit], host: Host) -> Question:
+    """Stored text stands beside its choice. The message has none: hosts cut it, repeat it, or render it as Markdown."""
     fields: dict[str, dict[str, object]] = {}
-    for number, (proposal, _, rows) in enumerate(exhibits, 1):
-        lines = [f"{label}: {in_code_span(text)}" for label, text in rows]
-        paragraphs.append(f"{number}. " + "  \n   ".join(lines))
+    for proposal, _, rows in exhibits:
         summary = f"Forget {proposal.field('replaces')}" if proposal.forgets else proposal.text
+        if host.form_columns:
+            fields.update(_text_fields(proposal.id, rows, host.form_columns))
         fields[proposal.id] = {
             "type": "string",
-            "title": f"{number}. {as_plain_text(quotable(summary, 60))}",
-            "description": " · ".join(f"{label}: {as_plain_text(text)}" for label, text in rows),
+            "title": "Your decision on the above" if host.form_columns else as_plain_text(quotable(summary, 60)),
+            "description": "\n".join(f"{label}: {as_plain_text(text)}" for label, text in rows),
             "enum": _FORM_CHOICES,
         }
-    return Question("\n\n".join(paragraphs), fields, exhibits)
+    message = (
+        f"memnook: {counted(len(exhibits), 'proposal')} for your memory. If you can't read one whole, choose later."
+    )
+    return Question(message, fields, exhibits)
 
 
 def _form_outcome(call: Call, answer: Answer) -> Reply:
@@ -11810,7 +11917,9 @@ def memory_review(call: Call, *, ids: Sequence[str]) -> Reply | Question:
         if unknown := sorted(wanted - {proposal.id for proposal in chosen}):
             call.remarks.append(f"Not pending: {shortened(first_few(unknown), 200)}.")
         if chosen and call.caller.has_forms and not inbox.conflicts:
-            return _review_form([exhibit(call.memory, proposal) for proposal in chosen[:_MOST_IN_A_FORM]])
+            return _review_form(
+                [exhibit(call.memory, proposal) for proposal in chosen[:_MOST_IN_A_FORM]], host_called(call.caller.name)
+            )
         reply = Reply(
             "No form can be shown here." if chosen else "There is nothing to review.", *_unreviewed_lines(chosen)
         )
@@ -12236,7 +12345,8 @@ class _Forms:
 
 
 def _form_request(question: Question) -> Message:
-    schema = {"type": "object", "properties": question.fields, "required": list(question.fields)}
+    required = [name for name, field in question.fields.items() if "enum" in field]
+    schema = {"type": "object", "properties": question.fields, "required": required}
     return {"method": "elicitation/create", "params": {"message": question.message, "requestedSchema": schema}}
 
 
@@ -13385,24 +13495,13 @@ def with_hint(error: Exception) -> str:
     return f"{error} {hint}".strip()
 
 
-def _columns_taken(text: str) -> int:
-    """A Han character takes two."""
-    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
-
-
 def say_labelled(label: str, text: str, colour: str = "") -> None:
     """A label and its text, which in a terminal wraps under itself."""
-    width = (os.get_terminal_size().columns or 80) - _LABEL_COLUMNS - 1 if sys.stdout.isatty() else math.inf
-    lines = [""]
-    used = 0
-    for word in re.findall(f"[{CJK}][，。、；：！？）]* ?|[^ {CJK}]+ ?", masked(text)):
-        if used and used + _columns_taken(word) > width:
-            lines.append("")
-            used = 0
-        lines[-1] += word
-        used += _columns_taken(word)
+    lines = [masked(text)]
+    if sys.stdout.isatty():
+        lines = wrap_lines(max(20, (os.get_terminal_size().columns or 80) - _LABEL_COLUMNS - 1), lines[0])
     say(f"  {label}".ljust(_LABEL_COLUMNS), "dim", end="")
-    say(("\n" + " " * _LABEL_COLUMNS).join(map(str.rstrip, lines)), colour)
+    say(("\n" + " " * _LABEL_COLUMNS).join(lines), colour)
 
 
 def progress_bar(done: int, total: int) -> None:
@@ -13500,7 +13599,7 @@ def _show_proposal(memory: Memory, proposal: Proposal, title: str) -> tuple[Exhi
     say("\n" + " · ".join(filter(None, [title + proposal.id, proposal.field("kind"), proposal.field("time")])), "bold")
     for label, text in shown.rows:
         say_labelled(label, text, _ROW_COLOURS.get(label, ""))
-    similar = [] if proposal.forgets else memory.facts().similar(proposal.text)
+    similar = [] if proposal.forgets else memory.facts().similar(proposal.text, proposal.project)
     similar = [fact for fact in similar if fact not in (shown.targets or [])]
     for number, fact in enumerate(similar, 1):
         say_labelled(
@@ -13687,6 +13786,12 @@ class _Finding(NamedTuple):
     text: str
     context: str = ""  # the headings above it
     project: str = ""
+    lead: str = ""  # the heading or line that it completes
+
+    @property
+    def in_context(self) -> str:
+        """Under "Never do", a bare "Force-push to main" would say the opposite of what is meant."""
+        return f"{self.lead}: {self.text}" if self.lead else self.text
 
 
 class _Harvest:
@@ -13701,30 +13806,67 @@ def _without_fences(text: str) -> str:
     return "".join(text[block.start : block.end] for block in blocks(text) if block.kind == "prose")
 
 
-def _statements_in(text: str, *, line_by_line: bool) -> Iterator[_Finding]:
-    """Each bullet with those under it, and each paragraph."""
-    finding = None
-    last_line = 0
-    was_paragraph = False
+def _bullet_words(fact: Fact) -> str:
+    """With what stands under it, apart from code."""
+    words = fact.text if fact.id else f"{fact.day} {fact.text}".strip()
+    below = [row for row in _without_fences(fact.source).split("\n")[1:] if row.strip() not in fact.text]
+    details = "; ".join(re.sub(f"^{BULLET}", "", row).strip() for row in below)
+    return f"{words.rstrip(':：')}: {details}" if details else words
+
+
+def _table_statements(rows: Sequence[Fact]) -> Iterator[tuple[Fact, str]]:
+    """Each row but the head, as "Command: make test; Purpose: runs the tests"."""
+    head, *body = ([cell.strip() for cell in row.text.strip("|").split("|")] for row in rows)
+    for row, cells in zip(rows[1:], body):
+        yield row, "; ".join(f"{name}: {cell}" if name else cell for name, cell in zip(head, cells) if cell)
+
+
+def _runs_of_lines(text: str) -> Iterator[list[Fact]]:
+    """A bullet with all under it; else the lines of one paragraph or table."""
+    run: list[Fact] = []
     for fact in parse_facts(text):
-        if fact.line <= last_line:
+        if fact.is_under_bullet:
             continue
-        is_paragraph = not re.match(BULLET + r"|\s*\|", fact.source)
-        if finding and is_paragraph and was_paragraph and fact.line == last_line + 1 and not line_by_line:
-            finding = finding._replace(text=f"{finding.text} {fact.source.strip()}")
+        last = run[-1] if run else None
+        in_table = fact.text.startswith("|")
+        is_near = last and fact.line - last.line <= (
+            2 if in_table and len(run) == 1 else 1
+        )  # a rule parts head and body
+        has_bullet = any(re.match(BULLET, each.source) for each in [*run[-1:], fact])
+        if last and (has_bullet or not is_near or last.text.startswith("|") != in_table):
+            yield run
+            run = []
+        run.append(fact)
+    if run:
+        yield run
+
+
+def _statements_in(text: str, *, line_by_line: bool) -> Iterator[_Finding]:
+    """Each bullet, paragraph and row of a table, with the heading or the line that leads up to it."""
+    top_titles = [heading.title for heading in headings(text) if heading.level == 1]
+    says_nothing = f"{CAPTURE_TITLE}|^(?:memory|memories|记忆|gemini added memories)$"
+    lead_in = ""
+    topic = None
+    for run in _runs_of_lines(text):
+        first = run[0]
+        is_bullet = re.match(BULLET, first.source)
+        if first.topic != topic or not is_bullet:
+            lead_in = ""
+        topic = first.topic
+        if first.text.startswith("|") and len(run) > 1:
+            statements = list(_table_statements(run))
+        elif line_by_line or is_bullet:
+            statements = [(fact, _bullet_words(fact)) for fact in run]
         else:
-            if finding:
-                yield finding
-            below = [row for row in _without_fences(fact.source).split("\n")[1:] if row.strip() not in fact.text]
-            details = "; ".join(re.sub(f"^{BULLET}", "", row).strip() for row in below)
-            words = fact.text if fact.id else f"{fact.day} {fact.text}".strip()
-            if details:
-                words = f"{words.rstrip(':：')}: {details}"
-            finding = _Finding(fact.line, words, " > ".join(fact.topic.trail), fact.project)
-        last_line = fact.lines[-1]
-        was_paragraph = is_paragraph
-    if finding:
-        yield finding
+            statements = [(first, " ".join(fact.source.strip() for fact in run))]
+        titles = [title for title in topic.trail if [title] != top_titles]  # the file's own title adds nothing
+        titles = [title for title in titles if not project_names(title) and not re.search(says_nothing, title)]
+        lead = " > ".join(filter(None, [*titles[-2:], lead_in]))
+        yield from (
+            _Finding(fact.line, words, " > ".join(topic.trail), fact.project, lead) for fact, words in statements
+        )
+        if not is_bullet and statements[-1][1].rstrip("*").endswith((":", "：")):
+            lead_in = statements[-1][1].strip("*").rstrip(":：")
 
 
 def _harvest_markdown(text: str, *, line_by_line: bool) -> _Harvest:
@@ -13736,7 +13878,7 @@ def _harvest_markdown(text: str, *, line_by_line: bool) -> _Harvest:
     for finding in _statements_in(text, line_by_line=line_by_line):
         if re.fullmatch(_POINTER, finding.text):
             harvest.skipped["only a pointer to another file"].append(finding.line)
-        elif finding.text.endswith((":", "：")) or re.fullmatch(r"`[^`]*`", finding.text):
+        elif finding.text.rstrip("*").endswith((":", "：")) or re.fullmatch(r"`[^`]*`", finding.text):
             harvest.skipped["no statement by itself"].append(finding.line)
         else:
             harvest.findings.append(finding)
@@ -13847,6 +13989,10 @@ class Importer:
             label = f"~/{below_home}" if below_home else path
             project = _project_of_file(path, self.memory)
         text = Document(label, data).text
+        if word == "-" and (
+            fenced := re.fullmatch(r"(?s)\s*(```+)[^\n]*(\n.*\n)\1\s*", text)
+        ):  # as a chat gives a list
+            text = fenced[2]
         if file_type(word) in ("jsonl", "json") or re.match(r'\s*\{\s*"', text):
             return label, _harvest_graph(text), project
         return label, _harvest_markdown(text, line_by_line=word == "-" or file_type(word) == "txt"), project
@@ -13856,13 +14002,13 @@ class Importer:
         source = f"{IMPORT_SOURCE}:{printable_name(label)}"
         with self.memory.writing(Job()) as change:
             proposer = Proposer(self.memory)
-            decided = [*parse_entries(self.memory.record_text(DECIDED_FILE)), *proposer.inbox.entries]
-            seen = {(gist(entry.text), entry.field("source")) for entry in decided}
+            earlier = [*proposer.decided_entries, *proposer.inbox.entries]
+            seen = {gist(entry.text) for entry in earlier if entry.field("source") == source}
             for finding in harvest.findings:
                 evidence = " · ".join(filter(None, [f"line {finding.line}", quotable(finding.context, 200)]))
                 scope = self.project or finding.project or project
-                suggestion = Suggestion(finding.text, source=source, evidence=evidence, project=scope)
-                if reason := self.reason_to_skip(proposer, suggestion, seen):
+                suggestion = Suggestion(finding.in_context, source=source, evidence=evidence, project=scope)
+                if reason := self.reason_to_skip(proposer, suggestion, finding.text, seen):
                     harvest.skipped[reason].append(finding.line)
             proposer.write(change)
         self.queued += len(proposer.new_entries)
@@ -13874,8 +14020,8 @@ class Importer:
                 "yellow",
             )
 
-    def reason_to_skip(self, proposer: Proposer, given: Suggestion, seen: set[tuple[str, str]]) -> str:
-        """Queues the suggestion if there is none."""
+    def reason_to_skip(self, proposer: Proposer, given: Suggestion, bare_text: str, seen: set[str]) -> str:
+        """Queues the suggestion if there is none. `seen` has the gist of what this file has given before."""
         if len(given.text) > MAX_FACT_CHARS:
             return f"over {MAX_FACT_CHARS:,} characters, so better kept as a note"
         if credential_in(normal_width(one_line(given.text))):
@@ -13886,9 +14032,11 @@ class Importer:
             suggestion = checked_suggestion(given, self.memory.write_token)
         except Refusal as refusal:
             return shortened(str(refusal), 100)
-        words = gist(suggestion.text)
-        if (words, suggestion.source) in seen or words in proposer.earlier_decisions or not proposer.add(suggestion).id:
-            return "already known or decided"
+        for text in (suggestion.text, bare_text):
+            is_known = proposer.repeats(suggestion._replace(text=text), suggestion.project, [], [])
+            if is_known or gist(text) in seen or proposer.earlier_decision(text, suggestion.project):
+                return "already known or decided"
+        proposer.add(suggestion)
         return ""
 
     def add_files(self, words: Iterable[str]) -> bool:
