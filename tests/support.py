@@ -20,12 +20,14 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 SIGNATURES = {  # a star marks what is required
     "list_directory": "path offset",
     "search_files": "keyword path file_types tags date_from date_to modified_after modified_before exact_phrase "
-    "limit offset rebuild_index diagnostics_only",
+    "limit offset rebuild_index diagnostics_only also links_to passages",
     "read_file": "path* include_images section offset limit version",
-    "save_file": "path* content mode images section old_text expected_rev version",
+    "save_file": "path* content mode images section old_text expected_rev version replace_all",
+    "move_file": "path* to*",
+    "delete_file": "path*",
     "open_image": "path*",
     "open_containing_folder": "path",
-    "memory_search": "query* limit offset",
+    "memory_search": "query* limit offset also",
     "memory_get": "project target offset limit",
     "skill_list": "",
     "memory_propose": "text* kind source evidence replaces project until",
@@ -34,7 +36,7 @@ SIGNATURES = {  # a star marks what is required
     "memory_audit": "",
     "memory_ledger": "limit",
 }
-WRITING_TOOLS = {"save_file", "memory_propose", "memory_review", "memory_write"}
+WRITING_TOOLS = {"save_file", "move_file", "delete_file", "memory_propose", "memory_review", "memory_write"}
 
 
 def check_names(patch):

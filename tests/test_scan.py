@@ -62,7 +62,7 @@ def change_something(root, chance, *, with_links):
 
 def view(scan):
     names = {name: (scan.names.find(name), sorted(scan.names.ending_in(name))) for name in NAMES}
-    return {"files": scan.files, "folders": scan.folders, "symlinks": scan.symlinks, "skipped": scan.skipped, **names}
+    return {"files": scan.files, "folders": {*scan.folders}, "links": scan.symlinks, "skipped": scan.skipped, **names}
 
 
 @pytest.mark.parametrize("with_links", [False, True], ids=["plain", "with links"])
@@ -113,7 +113,9 @@ def test_after_any_changes_a_refreshed_scan_equals_a_fresh_walk(tmp_path, monkey
 )
 def test_the_gate_sees_a_link_made_just_before_a_save_in_a_large_folder(start, root, patch, link, target):
     append = {"path": "real/facts.md", "content": "- tea", "mode": "append"}
-    write(root, {f"app/{n}.md": "plum" for n in range(10)})
+    write(root, {"real/facts.md": "", **{f"app/{n}.md": "plum" for n in range(10)}})
+    for folder in (root, root / "app"):  # a folder that has long been quiet is not listed again without cause
+        os.utime(folder, (10**9, 10**9))
     client = start(patch=patch)
     for _ in range(3):
         client.call("save_file", **append)

@@ -11,6 +11,8 @@ APPEND = {"path": "log.md", "content": "- jam", "mode": "append"}
 CALLS = [
     ("save_file", APPEND),
     ("save_file", {"path": "new/a.md", "content": "jam"}),
+    ("move_file", {"path": "new/a.md", "to": "new/b.md"}),
+    ("delete_file", {"path": "new/b.md"}),
     ("memory_propose", {"text": "Likes jam"}),
     ("memory_write", {"text": "Likes jam", "token": "sesame"}),
     ("memory_get", {}),

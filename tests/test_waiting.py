@@ -21,6 +21,8 @@ server.try_lock = telling
 FILES = {"a.md": b"old\n", "MEMORY.md": b"# Memory\n\n## Auto-captured\n"}
 WRITES = {
     "save_file": {"path": "a.md", "content": "new", "mode": "overwrite"},
+    "move_file": {"path": "a.md", "to": "b.md"},
+    "delete_file": {"path": "a.md"},
     "memory_propose": {"text": "Likes jam"},
     "memory_write": {"text": "Likes jam", "token": "sesame"},
 }
