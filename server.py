@@ -9892,7 +9892,7 @@ def briefing(memory: Memory, project: str, abilities: _Abilities) -> str:
     if len(kept) < len(candidates) or size_of(standing) > room:
         standing = _agents_lines(agents, _AGENTS_BYTES)
         longest_notice = _left_out_notice(len(candidates), agents_cut=True)
-        kept = _candidates.fitting(room - size_of([*standing, longest_notice]))
+        kept = candidates.fitting(room - size_of([*standing, longest_notice]))
         closing.insert(
             0, _left_out_notice(len(candidates) - len(kept), agents_cut=len(agents.encode()) > _AGENTS_BYTES)
         )
