@@ -2,7 +2,7 @@
 """How long a chat waits for the hook, beside how long it waits for the entry that `setup` writes.
 
 The two take turns, in a folder of 3,000 facts and 10,000 notes. The entry is timed until it has answered
-`initialize` and `tools/list`, and the hook until it has ended. The status is 1 if the hook takes over 1.5 times as long.
+`initialize` and `tools/list`, and the hook until it has ended. The status is 1 if the ratio is over 1.5.
 """
 
 import json

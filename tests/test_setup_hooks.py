@@ -1,0 +1,239 @@
+"""`setup` installs each host's hook beside the person's own, and `doctor` runs it. Windows is a stand-in."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import posix_only, snapshot, write
+from test_hooks import MEMORY, context_in, known
+from test_setup import APPS, NO_FOLDER, configs, failed, json_snippet, succeeded
+
+from test_client import SERVER, host_env
+
+FILES = {  # each host's config, and the file of its hooks
+    "claude-code": (".claude.json", ".claude/settings.json"),
+    "codex": (".codex/config.toml", ".codex/hooks.json"),
+    "gemini": (".gemini/settings.json", ".gemini/settings.json"),
+    "codebuddy": (".codebuddy/.mcp.json", ".codebuddy/settings.json"),
+    "copilot": (".copilot/mcp-config.json", ".copilot/hooks/memnook.json"),
+    "vscode": (f"{APPS}/Code/User/mcp.json", ".copilot/hooks/memnook.json"),
+    "cursor": (".cursor/mcp.json", ".cursor/hooks.json"),
+}
+UNGROUPED = ("copilot", "vscode", "cursor")
+MINE = {"type": "command", "command": "echo 早 # mine"}
+WINDOWS = "server.system_name = lambda: 'windows'"
+ODD = """Li Wei's "笔记" $x `id` ;&(!)%"""
+
+
+def install(home, host, hooks=None):
+    """Give a host an empty config, and perhaps a file of hooks. Returns the path of that file."""
+    config, file = FILES[host]
+    write(home, {config: "" if host == "codex" else "{}", **({file: hooks} if hooks else {})})
+    return home / file
+
+
+def with_own_hooks(host, **layout):
+    if host in UNGROUPED:
+        return json.dumps({"version": 1, "hooks": {"sessionStart": [MINE], "stop": [MINE]}}, **layout)
+    groups = [{"matcher": "startup", "hooks": [MINE]}]
+    return json.dumps({"hooks": {"SessionStart": groups, "Stop": groups}, "theme": "dark"}, **layout)
+
+
+def hooks_in(data, host):
+    if host in UNGROUPED:
+        assert data["version"] == 1
+        return data["hooks"]["sessionStart"]
+    return [hook for group in data["hooks"]["SessionStart"] for hook in group["hooks"]]
+
+
+def hooks_of(home, host):
+    return hooks_in(json.loads((home / FILES[host][1]).read_bytes()), host)
+
+
+def has_hook(home):
+    return any(b"context" in data for name, data in configs(home).items() if name.endswith(".json"))
+
+
+def run(hook, home, host, shell="sh"):
+    """As the host would, in the gateway project."""
+    words = [hook["command"], *hook["args"]] if "args" in hook else [shell, "-c", hook["command"]]
+    event = json.dumps({"cwd": str(home / "gateway")}).encode()
+    return context_in(subprocess.check_output(words, input=event, env=host_env(home, ""), cwd=home, timeout=60), host)
+
+
+def doctors_line(done):
+    (line,) = re.findall(r".*its hook.*", done.stdout)
+    return line
+
+
+@posix_only
+@pytest.mark.parametrize("host", FILES)
+def test_a_hook_goes_beside_the_persons_own_and_comes_out_to_the_byte(cli, home, root, host):
+    write(root, {"MEMORY.md": MEMORY})
+    path = install(home, host, with_own_hooks(host, indent="\t").replace("\n", "\r\n"))
+    original = path.read_bytes()
+    output = succeeded(cli("setup", host, "--yes"))
+    assert str(path) in output and ("trust" in output) == (host in ("codex", "gemini"))
+    assert path.with_name(path.name + ".bak").read_bytes() == original
+    mine, ours = hooks_of(home, host)
+    assert mine == MINE and ours.get("type") == (None if host == "cursor" else "command")
+    assert known(run(ours, home, host)) == ["乌龙", "Fridays"]
+    once = configs(home)
+    succeeded(cli("setup", host, "--yes"))
+    assert configs(home) == once
+    assert doctors_line(cli("doctor")).startswith("ok")
+    succeeded(cli("setup", host, "--yes", "--remove"))
+    if host == "gemini":  # whose entry lay in the same file
+        assert hooks_of(home, host) == [MINE]
+    else:
+        assert path.read_bytes() == original
+
+
+@pytest.mark.parametrize("text", ['{\n  // mine\n  "theme": "dark"\n}\n', '{"hooks":{"Stop":[]}}', "{}\n"])
+def test_removal_takes_out_what_only_the_hook_needed(cli, home, text):
+    path = install(home, "claude-code", text)
+    succeeded(cli("setup", "--yes"))
+    assert has_hook(home)
+    succeeded(cli("setup", "--yes", "--remove"))
+    assert path.read_bytes() == text.encode()
+
+
+@pytest.mark.parametrize("command", ["python ~/my/server.py context claude-code", "echo memnook context claude-code"])
+def test_a_hook_that_only_resembles_ours_is_the_persons(cli, home, command):
+    mine = {"type": "command", "command": command}
+    install(home, "claude-code", json.dumps({"hooks": {"SessionStart": [{"hooks": [mine]}]}}))
+    succeeded(cli("setup", "--yes"))
+    succeeded(cli("setup", "--yes", "--remove"))
+    assert hooks_of(home, "claude-code") == [mine]
+
+
+def test_a_preview_shows_the_hook_and_writes_nothing(cli, home):
+    path = install(home, "codex")
+    before = configs(home)
+    for output in (cli("setup", "--yes", "--dry-run").stdout, cli("setup", "codex", typed="n\n").stdout):
+        assert str(path) in output and "SessionStart" in output
+    assert configs(home) == before
+
+
+@pytest.mark.parametrize("flags", [["--no-hooks"], ["--tools", "files"]])
+def test_a_hook_is_left_out_or_taken_out(cli, home, flags):
+    path = install(home, "claude-code")
+    succeeded(cli("setup", "--yes", *flags))
+    assert not path.exists() and b"memnook" in (home / ".claude.json").read_bytes()
+    succeeded(cli("setup", "--yes", "--tools", "all"))
+    assert has_hook(home)
+    succeeded(cli("setup", "--yes", *flags))
+    assert not has_hook(home)
+
+
+def test_an_entry_that_has_only_file_tools_by_a_variable_gets_no_hook(cli, home, root):
+    entry = {"command": sys.executable, "args": [str(SERVER)], "env": {"MEMNOOK_TOOLS": "files"}}
+    write(home, {".claude.json": json.dumps({"mcpServers": {"memnook": entry}})})
+    succeeded(cli("setup", "--yes"))
+    assert not has_hook(home) and "its hook" not in cli("doctor").stdout
+
+
+@posix_only
+def test_a_hook_follows_its_entrys_folder_and_settings(cli, home, root):
+    write(home, {"moved/MEMORY.md": "- Has moved.\n"})
+    install(home, "claude-code")
+    succeeded(cli("setup", "--yes"))
+    succeeded(cli("setup", "--yes", "--read-only", "--tools", "memory", "--root", home / "moved", **NO_FOLDER))
+    (hook,) = hooks_of(home, "claude-code")
+    text = run(hook, home, "claude-code")
+    assert "Has moved" in text and "memory_propose" not in text and "search_files" not in text
+
+
+def test_a_hook_that_two_hosts_share_stays_until_both_have_gone(cli, home):
+    for host in ("copilot", "vscode"):
+        install(home, host)
+    succeeded(cli("setup", "--yes"))
+    succeeded(cli("setup", "copilot", "--yes", "--remove"))
+    assert len(hooks_of(home, "vscode")) == 1
+    succeeded(cli("setup", "vscode", "--yes", "--remove"))
+    assert not has_hook(home)
+
+
+@pytest.mark.parametrize("text", ['{"hooks": ', "[]", '{"hooks": []}', '{"hooks": {"SessionStart": {}}}'])
+def test_a_file_that_does_not_parse_is_left_alone_with_the_snippet(cli, home, text):
+    path = install(home, "codex", text)
+    output = failed(cli("setup", "--yes"))
+    assert path.read_bytes() == text.encode() and b"memnook" in (home / ".codex/config.toml").read_bytes()
+    assert doctors_line(cli("doctor")).startswith("FAIL")
+    path.write_text(json.dumps(json_snippet(output)))
+    assert doctors_line(cli("doctor")).startswith("ok")
+
+
+def test_removal_says_so_when_the_file_of_hooks_cannot_be_read(cli, home):
+    path = install(home, "codex")
+    succeeded(cli("setup", "--yes"))
+    path.write_bytes(path.read_bytes() + b"}")
+    assert str(path) in cli("setup", "--yes", "--remove").stdout
+
+
+@posix_only
+def test_doctor_tells_a_broken_a_stale_and_a_missing_hook(cli, home, root):
+    path = install(home, "codex")
+    succeeded(cli("setup", "--yes"))
+    good = path.read_text(encoding="utf-8")
+    for old, new, level in (
+        (str(SERVER), "/gone/server.py", "FAIL"),
+        (str(root), str(home), "warn"),
+        (good, "{}", "warn"),
+    ):
+        path.write_text(good.replace(old, new), encoding="utf-8")
+        done = cli("doctor")
+        assert doctors_line(done).startswith(level) and done.returncode == (level == "FAIL")
+
+
+def test_doctor_carries_out_no_tick(cli, client, home, root):
+    install(home, "codex")
+    succeeded(cli("setup", "--yes"))
+    client.call("memory_propose", text="Owns a bicycle")
+    inbox = root / "memory/inbox.md"
+    inbox.write_bytes(inbox.read_bytes().replace(b"[ ] accept", b"[x] accept"))
+    before = snapshot(root)
+    assert doctors_line(cli("doctor")).startswith("ok") and snapshot(root) == before
+
+
+@posix_only
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+def test_the_command_survives_odd_paths(home, shell):
+    if not shutil.which(shell):
+        pytest.skip(f"needs {shell}")
+    write(home / ODD, {"server.py": SERVER.read_bytes(), "notes/MEMORY.md": MEMORY})
+    install(home, "codex")
+    setup = [sys.executable, home / ODD / "server.py", "setup", "--yes"]
+    subprocess.run(setup, env=host_env(home, home / ODD / "notes"), check=True, capture_output=True)
+    (hook,) = hooks_of(home, "codex")
+    assert known(run(hook, home, "codex", shell)) == ["乌龙", "Fridays"]
+
+
+def powershell_words(line):
+    """By PowerShell's rules for the call operator, bare words and single quotes, which may be curly."""
+    word = r"'(?:[^'‘’]|['‘’]{2})*'|[\w-]+"
+    assert re.fullmatch(rf"&(?: (?:{word}))+", line)
+    return [
+        re.sub("['‘’](['‘’])", r"\1", found[1:-1]) if found[0] == "'" else found for found in re.findall(word, line)
+    ]
+
+
+@posix_only
+@pytest.mark.parametrize("host", ["claude-code", "codebuddy", "codex", "gemini", "copilot", "cursor"])
+def test_on_windows_a_hook_has_the_form_for_its_hosts_shell(cli, home, host):
+    folder = home / "Li Wei's ‘笔记’ & (x)"
+    write(folder, {"MEMORY.md": MEMORY})
+    install(home, host)
+    succeeded(cli("setup", host, "--yes", "--root", folder, patch=WINDOWS, **NO_FOLDER))
+    (hook,) = hooks_of(home, host)
+    assert ("args" in hook) == (host == "claude-code")
+    if host not in ("claude-code", "codebuddy"):
+        program, *arguments = powershell_words(hook["powershell" if host == "copilot" else "command"])
+        assert not any('"' in word for word in arguments)  # which Windows PowerShell would not pass on
+        hook = {"command": program, "args": arguments}
+    assert known(run(hook, home, host)) == ["乌龙", "Fridays"]
+    succeeded(cli("setup", host, "--yes", "--remove", patch=WINDOWS))
+    assert not has_hook(home)
