@@ -147,6 +147,18 @@ def test_a_hook_follows_its_entrys_folder_and_settings(cli, home, root):
     assert "Has moved" in text and "memory_propose" not in text and "search_files" not in text
 
 
+@posix_only
+def test_a_hook_hides_what_its_entry_hides(cli, home, root):
+    write(root, {"MEMORY.md": MEMORY, "logs/gateway.md": "Did a."})
+    for env in ({}, {"MEMNOOK_EXCLUDE": "logs"}):
+        entry = {"command": sys.executable, "args": [str(SERVER)], "env": env}
+        write(home, {".claude.json": json.dumps({"mcpServers": {"memnook": entry}})})
+        succeeded(cli("setup", "--yes"))
+        (hook,) = hooks_of(home, "claude-code")
+        text = run(hook, home, "claude-code")
+        assert "Fridays" in text and ("last changed" in text) == (not env)
+
+
 def test_a_hook_that_two_hosts_share_stays_until_both_have_gone(cli, home):
     for host in ("copilot", "vscode"):
         install(home, host)

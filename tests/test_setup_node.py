@@ -85,3 +85,18 @@ def test_another_server_called_memory_is_not_ours_to_take(cli, home, entry):
     install(home, "cursor", memory=entry)
     succeeded(cli("setup", "--yes", **NO_FOLDER))
     assert servers(home, "cursor")["memory"] == entry and "memnook" in servers(home, "cursor")
+
+
+def test_a_relative_folder_is_taken_from_the_entrys_working_folder(cli, home, root):
+    write(root, {"MEMORY.md": "- Mine.\n"})
+    env = {"DSH_MEMORY_WORKSPACE": f"./{root.name}"}
+    install(home, "cursor", memory={"command": "node", "args": ["server.mjs"], "cwd": str(root.parent), "env": env})
+    succeeded(cli("setup", "--yes", **NO_FOLDER))
+    assert folder_of(home, "cursor", "memory") == str(root)
+
+
+def test_the_placeholder_in_memdrives_listing_does_not_become_a_folder(cli, home):
+    old = {"command": "npx", "args": ["-y", "memdrive-mcp"], "env": {"MEMDRIVE_ROOT": "<MEMDRIVE_ROOT>"}}
+    install(home, "cursor", memdrive=old)
+    succeeded(cli("setup", "--yes", **NO_FOLDER))
+    assert not any("<" in path.name for path in home.iterdir())
