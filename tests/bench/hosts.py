@@ -20,7 +20,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from common import SERVER, argument_parser, host_env, notes_folder
-from support import write
 
 MEMORY = """# Memory
 
@@ -37,6 +36,12 @@ MEMORY = """# Memory
 LOG_LINE = "An unreviewed remark about Quokka."
 ROWS = [f"Row {number:04} of the timetable, 渡轮时刻表, which a host may cut." for number in range(3_000)]
 READ = json.dumps({"path": "timetable.md"})
+
+
+def write(folder, texts):
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text.encode())
 
 
 class ClaudeCode:
