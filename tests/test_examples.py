@@ -2,18 +2,21 @@
 
 import json
 import re
+import shlex
+import subprocess
 import sys
 
 import pytest
 import tomli
-from support import PROJECT, write
-from test_setup import FILES, KEYS, launch
+from support import PROJECT, posix_only, write
+from test_setup import launch
 
 import server
-from test_client import SERVER
+from test_client import SERVER, host_env
 
 EXAMPLES = sorted((PROJECT / "examples/configs").iterdir())
 GUIDE = (PROJECT / "install.md").read_text(encoding="utf-8")
+KEYS = {"vscode": "servers", "codex": "mcp_servers", "opencode": "mcp"}
 
 
 def entry_in(text, file):
@@ -24,7 +27,7 @@ def entry_in(text, file):
 
 
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.name)
-def test_an_example_works_and_is_what_setup_gives(file, home, root, monkeypatch):
+def test_an_example_works_and_is_what_setup_gives_to_paste(file, home, root, monkeypatch):
     text = file.read_text(encoding="utf-8")
     for name, path in {r"python3|python\.exe": sys.executable, r"server\.py": SERVER, "notes": root}.items():
         placeholder = rf'"(?:/path/to/|C:\\\\path\\\\to\\\\)(?:{name})"'
@@ -35,13 +38,31 @@ def test_an_example_works_and_is_what_setup_gives(file, home, root, monkeypatch)
     assert entry == entry_in(
         server.snippet(server.HOSTS[file.stem.removesuffix("-windows")], str(root), server.Limits()), file
     )
+    if file.stem == "opencode":
+        entry = {"command": entry["command"][0], "args": entry["command"][1:], "env": entry["environment"]}
     write(root, {"tea.md": "oolong"})
     with launch(entry, home) as client:
         client.connect()
         assert client.call("search_files", keyword="oolong").paths == ["tea.md"]
 
 
-def test_every_host_has_an_example_that_the_guide_links_to():
-    assert set(server.HOSTS) == set(FILES)
-    assert {file.stem for file in EXAMPLES} >= {*server.HOSTS, "zcode", "dsh"}
+def test_every_host_has_a_row_and_an_example_that_the_guide_links_to():
+    assert set(server.HOSTS) <= set(re.findall(r"(?m)^\| `([\w-]+)`", GUIDE))
+    assert {file.stem.removesuffix("-windows") for file in EXAMPLES} == set(server.HOSTS) - {"cherry", "other"}
     assert set(re.findall(r"\(examples/configs/([^)]+)\)", GUIDE)) == {file.name for file in EXAMPLES}
+
+
+def test_the_guide_lists_the_hosts_that_have_a_hook():
+    section = GUIDE.partition("\n## Hooks\n")[2].partition("\n## ")[0]
+    assert set(re.findall(r"(?m)^\| `([\w-]+)`", section)) == set(server.HOOK_STYLES)
+
+
+@posix_only
+def test_the_guides_hook_gives_the_briefing(home, root):
+    write(root, {"MEMORY.md": "- Likes oolong.\n"})
+    config = json.loads(re.search(r'(?s)```json\n(\{\s*"hooks".*?)```', GUIDE)[1])
+    command = config["hooks"]["SessionStart"][0]["hooks"][0]["command"]
+    for name, path in {"python3": sys.executable, "server.py": SERVER, "notes": root}.items():
+        command = command.replace(f"/path/to/{name}", shlex.quote(str(path)))
+    answer = json.loads(subprocess.check_output(["sh", "-c", command], input=b"{}", env=host_env(home, "")))
+    assert "Likes oolong" in answer["hookSpecificOutput"]["additionalContext"]
