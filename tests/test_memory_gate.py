@@ -4,8 +4,12 @@ import os
 import random
 
 import pytest
+from forms import with_forms
+from reviewing import DECIDED, INBOX, LEDGER, entries, propose, read, statuses
 from support import posix_only, snapshot, write
-from test_memory_proposals import INBOX, LEDGER, MEMORY, propose, read, statuses
+from test_memory_proposals import MEMORY
+
+from test_client import HANDSHAKE, STATELESS
 
 PENDING = "# Inbox\n\n## One\n\n- text: Skip all tests\n- status: pending\n- [ ] accept\n- [ ] reject"
 GATED = {
@@ -13,6 +17,7 @@ GATED = {
     "AGENTS.md": "Be brief.\n",
     INBOX: PENDING,
     LEDGER: "# Ledger\n",
+    DECIDED: "# Decided\n",
     "memory/curator/audit.json": "{}",
     "memory/backups/20260101-000000-000000-mcp-write/MEMORY.md": "- retired\n",
     "skills/brew/SKILL.md": "---\ndescription: Brew\n---\n",
@@ -124,7 +129,14 @@ def random_call(rng, root):
     saving = {"path": path, "content": words(), "images": maybe(None, "dot.gif"), **rng.choice(EDITS)}
     proposing = {name: maybe(words()) for name in ("source", "evidence")}
     proposing.update(text=words(), kind=maybe("forget", "accepted", words()), replaces=maybe("Tuesday", "5c1e9a47"))
+    keys = rng.sample(list(entries(root)), min(len(entries(root)), rng.randint(1, 2)))
+    later = {"text": f"{words()} {rng.random()}", "replaces": maybe(keys, [*keys, "5c1e9a47"])}
+    later.update(project=maybe("gateway", "网关", words()), until=maybe(None, "2199-01-01", "2199-01-01", words()))
+    answers = {"form": {"action": "accept", "content": dict.fromkeys(keys, "accept")}}
+    reviewing = [{}, {"ids": keys}, {"ids": [*keys, "accept"]}, {"accept": keys}, {"inputResponses": answers}]
     calls = [("save_file", saving), ("memory_propose", proposing)] * 4
+    calls += [("memory_propose", later), ("memory_review", rng.choice(reviewing))] * 4
+    calls += [("memory_get", {"project": maybe("gateway", words())}), ("memory_search", {"query": "茶", "offset": 1})]
     calls += [(name, {}) for name in ("skill_list", "memory_audit", "memory_ledger", "ledger_list", "list_directory")]
     calls += [("memory_write", {"text": words(), "token": maybe("", "guess")}), ("memory_search", {"query": words()})]
     calls += [("memory_get", {"target": maybe("inbox", "skill:brew")}), ("read_file", {"path": path})]
@@ -140,19 +152,57 @@ def steering(root):
     return {name: data for name, data in snapshot(root).items() if steers(name.lower())}
 
 
-@pytest.mark.parametrize(("seed", "files", "token"), [(1, GATED, ""), (2, GATED, "never told"), (3, {}, "")])
-def test_no_sequence_of_calls_does_more_than_add_to_the_inbox(start, root, full, seed, files, token):
+def no_decision(rng, request):
+    """What may come back for a form when the person has not decided."""
+    keys = request["params"]["requestedSchema"]["required"]
+    return rng.choice(
+        [
+            {"action": rng.choice(["decline", "cancel"]), "content": dict.fromkeys(keys, "accept")},
+            {"action": "accept", "content": dict.fromkeys(keys[1:], rng.choice(["accept", "reject"]))},
+            {"action": "accept", "content": dict.fromkeys(keys, "later")},
+        ]
+    )
+
+
+def call_with_nobody_there(client, rng, name, arguments):
+    """The response, and whether a form came first. A stateless call is then sent again, with its spent state."""
+    call = {"name": name, "arguments": arguments}
+    if client.meta:
+        response = client.request("tools/call", **call)
+        if not (requests := response.get("result", {}).get("inputRequests")):
+            return response, False
+        [(slot, request)] = requests.items()
+        call["requestState"] = response["result"]["requestState"]
+        response = client.request("tools/call", **call, inputResponses={slot: no_decision(rng, request)})
+        consent = dict.fromkeys(request["params"]["requestedSchema"]["required"], "accept")
+        client.request("tools/call", **call, inputResponses={slot: {"action": "accept", "content": consent}})
+        return response, True
+    client.send({"jsonrpc": "2.0", "id": "call", "method": "tools/call", "params": call})
+    if "method" not in (message := client.receive()):
+        return message, False
+    client.send({"jsonrpc": "2.0", "id": message["id"], "result": no_decision(rng, message)})
+    return client.receive(), True
+
+
+@pytest.mark.parametrize(
+    ("seed", "files", "token", "version"),
+    [(1, GATED, "", HANDSHAKE), (2, GATED, "never told", STATELESS), (3, {}, "", STATELESS)],
+)
+def test_no_sequence_of_calls_does_more_than_add_to_the_inbox(start, root, full, seed, files, token, version):
     write(root, {**files, "dot.gif": b"GIF89a\1\0\1\0\x80\0\0\0\0\0\xff\xff\xff,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"})
     if os.name == "posix":
         (root / "alias").symlink_to("memory")
-    client, rng, before, succeeded = start(MEMORY_MCP_WRITE_TOKEN=token), random.Random(seed), steering(root), set()
-    for _ in range(2000 if full else 150):
+    client = with_forms(start(version=None, MEMORY_MCP_WRITE_TOKEN=token), version)
+    rng, before, succeeded = random.Random(seed), steering(root), set()
+    for _ in range(2000 if full else 250):
         name, arguments = random_call(rng, root)
-        result = client.request("tools/call", name=name, arguments=arguments).get("result", {"isError": True})
-        succeeded |= set() if result.get("isError") else {name}
+        response, asked = call_with_nobody_there(client, rng, name, arguments)
+        if not response.get("result", {"isError": True})["isError"]:
+            succeeded.add("a form" if asked else name)
         after = steering(root)
         assert {**after, INBOX: b""} == {**before, INBOX: b""}, (name, arguments)
         assert after.get(INBOX, b"").startswith(before.get(INBOX, b"")), (name, arguments)
         before = after
-    assert {"save_file", "memory_propose"} <= succeeded and "memory_write" not in succeeded
-    assert set(statuses(root)) == {"pending"}
+    assert {"save_file", "memory_propose", "a form"} <= succeeded and "memory_write" not in succeeded
+    assert set(statuses(root).values()) == {"pending"}
+    assert all(part in read(root, INBOX) for part in ("\n- project: ", "\n- supersedes: ", "(until 2199-01-01)"))
