@@ -153,6 +153,12 @@ def test_following_the_advice_to_propose_again_leaves_one_proposal(client, root,
     assert undated(root) == memory.replace("8080", "9090")
 
 
+def test_rejecting_what_was_proposed_again_rejects_it_once_and_for_all(client, root):
+    propose(client, "Staging listens on port 9090")
+    decide(client, root, propose(client, "Staging listens on port 9090", replaces="cccc3333"), "reject")
+    assert pending(client) == []
+
+
 def test_two_corrections_of_one_fact_never_both_stand(client, cli, root):
     for day in ("Monday", "Friday"):
         propose(client, f"The team meeting is on {day}", replaces="meeting is on Tuesday")
@@ -166,9 +172,16 @@ def test_pending_proposals_count_among_the_similar(client):
     assert f"[{key}] Yoga class is on Monday (pending, unreviewed)" in reply
 
 
-def test_words_that_many_facts_share_count_for_little(client, root):
+def test_another_projects_fact_is_not_offered_for_replacement(client):
+    assert "cccc3333" not in client.call("memory_propose", text="Staging listens on port 5000", project="shop").text
+    assert "cccc3333" in client.call("memory_propose", text="Staging listens on port 9090", project="网关").text
+
+
+@pytest.mark.parametrize("others", [0, 40])
+def test_words_that_many_facts_share_count_for_little(client, root, others):
     tails = ["周五发布", "使用 Kafka", "负责人是王敏", "日志保留三十天", "测试环境在上海", "预算已经批准"]
-    write(root, {"MEMORY.md": "".join(f"- 数据平台项目：{tail}\n" for tail in tails)})
+    lines = [*(f"- 数据平台项目：{tail}\n" for tail in tails), *(f"- Shelf{n} is full\n" for n in range(others))]
+    write(root, {"MEMORY.md": "".join(lines)})
     assert "Similar" not in client.call("memory_propose", text="数据平台项目：代码用 Go").text
     offered = re.findall(r"(?m)^  \[\w+\] (.*)", client.call("memory_propose", text="数据平台项目：日志保留七天").text)
     assert offered == ["数据平台项目：日志保留三十天"]

@@ -139,6 +139,14 @@ def test_a_proposal_that_an_old_copy_drops_is_remarked_on_and_review_has_its_tex
     assert "It said: Lives in Oslo" in cli("review", "--list").stdout
 
 
+def test_a_proposal_that_a_merge_has_torn_and_that_is_then_removed_is_remarked_on(client, cli, root):
+    propose(client, "Lives in Oslo")
+    write(root, {INBOX: read(root, INBOX).partition("- source")[0]})
+    assert f"{INBOX}:5 is an entry with no status" in client.call("memory_get").text
+    write(root, {INBOX: "# Inbox\n"})
+    assert "It said: Lives in Oslo" in cli("review", "--list").stdout
+
+
 @pytest.mark.parametrize("name", COPIES)
 def test_a_conflict_copy_is_named_and_gated_and_neither_searched_nor_obeyed(client, cli, root, name):
     key = propose(client, "Likes liquorice")
