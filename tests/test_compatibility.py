@@ -1,10 +1,11 @@
-"""The two promises to later releases. Add to interface.json, but never take from it or change format-1/."""
+"""The two promises to later releases. Add to interface.json, but never take from it or change format-*/."""
 
 import json
 import re
 import shutil
 
 import pytest
+from reviewing import INBOX, facts, pending, statuses, tick, undated
 from support import PROJECT, snapshot
 
 import server
@@ -67,9 +68,41 @@ def test_format_1_opens_whole_and_unchanged(client, root, stored):
 def test_what_format_1_left_pending_or_in_history_can_still_be_used(client, cli, root, stored):
     inbox = root / "memory/inbox.md"
     inbox.write_bytes(inbox.read_bytes().replace(b"pending\n- [ ] accept", b"pending\n- [x] accept"))
-    facts = re.findall(r"(?m)^- (?:\S+ \[\w+\] )?(.*)", client.call("memory_get").texts[1])
-    assert facts == ["Uses uv.", "The team meets on Thursday.", "Keeps recipes in [[life]]."]
+    held = re.findall(r"(?m)^- (?:\S+ \[\w+\] )?(.*)", client.call("memory_get").texts[1])
+    assert held == ["The team meets on Thursday.", "Uses uv.", "Keeps recipes in [[life]]."]
     assert cli("restore", "旧笔记.md").returncode == 0
     assert (root / "旧笔记.md").read_bytes() == "周五评审权限设计\r\n".encode("gbk")
     kept = {name: data for name, data in stored.items() if name.startswith((".memnook", "memory/backups"))}
     assert kept.items() <= snapshot(root).items()
+
+
+@pytest.fixture
+def stored_2(root):
+    shutil.copytree(PROJECT / "tests/format-2", root, dirs_exist_ok=True)
+    return snapshot(root)
+
+
+def test_format_2_opens_whole_and_unchanged(client, root, stored_2):
+    briefing = client.call("memory_get", project="网关").text
+    assert all(words in briefing for words in ("住在杭州", "port 9090", "logs/gateway.md, last changed", "3 proposals"))
+    assert "freeze" not in briefing and "9090" not in client.call("memory_get", project="orchard").text
+    assert "expired on 2026-03-02" in client.call("memory_search", query="freeze").text
+    assert re.search("(?s)3 of 3.*retired: .*8080.*supersedes: ", client.call("memory_ledger").text)
+    assert len(versions(client, "MEMORY.md")) == 3
+    assert snapshot(root) == stored_2
+
+
+def test_what_format_2_left_pending_is_carried_out_whole(client, root, stored_2):
+    for key in pending(client):
+        tick(root, key)
+    assert pending(client) == [] and list(statuses(root).values()) == ["accepted", "accepted", "superseded", "accepted"]
+    assert "## Health\n\n- No peanuts, ever\n\n" in undated(root)
+    assert undated(root).endswith("- Yoga is on Friday\n\n## Project: orchard\n- Sells pears (until 2199-12-31)\n")
+
+
+def test_what_format_2_recorded_as_decided_stays_decided(client, root, stored_2):
+    reopened = re.sub(rb"status: \w+", b"status: pending", stored_2["memory/curator/decided.md"])
+    before = facts(root)
+    (root / INBOX).write_bytes(reopened.replace(b"[ ] accept", b"[x] accept").replace(b"[x] reject", b"[ ] reject"))
+    assert pending(client) == [] and facts(root) == before
+    assert list(statuses(root).values()) == ["accepted", "superseded", "accepted", "rejected"]
