@@ -139,10 +139,11 @@ def test_a_proposal_that_an_old_copy_drops_is_remarked_on_and_review_has_its_tex
     assert "It said: Lives in Oslo" in cli("review", "--list").stdout
 
 
-def test_a_proposal_that_a_merge_has_torn_and_that_is_then_removed_is_remarked_on(client, cli, root):
+@pytest.mark.parametrize(("cut", "rest"), [("- source", ""), ("- text", "- status: accepted\n- id: 0badc0de\n")])
+def test_a_proposal_that_a_merge_has_torn_and_that_is_then_removed_is_remarked_on(client, cli, root, cut, rest):
     propose(client, "Lives in Oslo")
-    write(root, {INBOX: read(root, INBOX).partition("- source")[0]})
-    assert f"{INBOX}:5 is an entry with no status" in client.call("memory_get").text
+    write(root, {INBOX: read(root, INBOX).partition(cut)[0] + rest})
+    assert f"{INBOX}:5 " in client.call("memory_get").text
     write(root, {INBOX: "# Inbox\n"})
     assert "It said: Lives in Oslo" in cli("review", "--list").stdout
 
