@@ -40,9 +40,9 @@ import unicodedata
 import zlib
 from array import array
 from collections import Counter, defaultdict, deque
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from functools import cache, cached_property, lru_cache, partial
-from io import TextIOWrapper
+from io import StringIO, TextIOWrapper
 from itertools import accumulate, chain, compress, cycle, filterfalse, groupby, islice, product, repeat, takewhile
 from operator import add, attrgetter, getitem, itemgetter
 from queue import Empty, SimpleQueue
@@ -86,6 +86,7 @@ _UNEXPANDED = r"""(?x)
     | ^\$ [\w:]+            # $env:USERPROFILE
     | % [A-Za-z_]{2,} %     # %APPDATA%
     | \{\{ \w+ \}\}         # {{vault}}
+    | ^< [^<>]+ >$          # <YOUR_FOLDER>
     | ^~ [^/\\]*            # ~nobody
 """
 
@@ -12690,6 +12691,9 @@ class JsonConfig:
             return self.text[:start] + self.written(value, depth) + self.text[end:]
         member = f"{json.dumps(path[depth])}: {self.written(nested(path[depth + 1 :], value), depth + 1)}"
         is_only_one = self.bare[self.skip(start + 1)] == "}"
+        if not is_only_one and self.bare[start + 1] == '"':  # the object is written on one line
+            member = json.dumps(nested(path[depth:], value), ensure_ascii=False)[1:-1]
+            return f"{self.text[: start + 1]}{member},{self.text[start + 1 :]}"
         closing = self.new_line(depth) if is_only_one else ","
         return self.text[: start + 1] + self.new_line(depth + 1) + member + closing + self.text[start + 1 :]
 
@@ -12718,6 +12722,8 @@ class JsonConfig:
         preceding = len(self.bare[:member_start].rstrip()) - 1
         if text[preceding] == ",":
             return text[:preceding] + text[preceding + 1 : start] + text[end:]
+        if not text[preceding + 1 : start].strip():  # it was the only one, and no comment stands before it
+            return text[: preceding + 1] + re.sub(r"\A\s+(?=[}\]])", "", text[end:])
         return text[:start] + text[end:]
 
 
@@ -13047,6 +13053,9 @@ class ServerEntry:
         variables = dict(self.env)
         if root := self.flag("--root"):
             variables.update(dict.fromkeys(ROOT_VARIABLES, root))
+        for name in ROOT_VARIABLES:
+            if os.path.isabs(self.cwd) and re.match(r"[\w.]", variables.get(name, "")):  # not ~ or a placeholder
+                variables[name] = os.path.join(self.cwd, variables[name])
         if tools := self.flag("--tools"):
             variables["MEMNOOK_TOOLS"] = tools
         if "--read-only" in self.words:
@@ -13342,8 +13351,11 @@ def hooked_entry(entries: Iterable[ServerEntry]) -> ServerEntry | None:
     usable = [entry for entry in entries if entry.folder and not entry.is_switched_off]
     with_memory = [entry for entry in usable if Variables(entry.variables).text("TOOLS").lower() != "files"]
 
-    def fitness(entry: ServerEntry) -> tuple[bool, bool]:
-        return entry.name == ENTRY_NAME, os.path.exists(os.path.join(entry.folder, MEMORY_FILE))
+    def fitness(entry: ServerEntry) -> tuple[bool, int]:
+        facts = 0
+        with suppress(OSError, Refusal):
+            facts = len(Facts(text_of(read_bytes(os.path.join(entry.folder, MEMORY_FILE)))).as_written)
+        return entry.name == ENTRY_NAME, facts
 
     return max(with_memory, key=fitness, default=None)
 
@@ -13367,11 +13379,8 @@ def new_hook(style: HookStyle, entry: ServerEntry) -> dict[str, Any]:
 
 
 def _is_own_hook(style: HookStyle, hook: object) -> bool:
-    if not isinstance(hook, dict):
-        return False
-    written = json.dumps(hook)
-    starts_us = "MEMNOOK_ROOT=" in written or re.search(r"memnook|server\.py", written)
-    return bool(starts_us and re.search(rf"\bcontext\W+{style.name}\b", written))
+    """Only in the form that `setup` writes. A person's own call of `context` is theirs."""
+    return isinstance(hook, dict) and bool(re.search(rf"\bcontext\W+{style.name}\W+MEMNOOK_ROOT=", json.dumps(hook)))
 
 
 class Hooks:
@@ -14338,6 +14347,9 @@ class _Setup:
             if hook:
                 self.fail(str(refusal))
                 say(f"  Add this hook to it by hand:\n\n{hook_snippet(style, hook)}")
+            elif self.options.remove:
+                self.fail(str(refusal))
+                say("  If it holds memnook's hook, remove that by hand.")
             return None
         if hooks.file.document.data != before:
             say(f"  Its hook, which briefs each new chat: {hooks.file.path}", "bold")
@@ -14849,11 +14861,8 @@ def _app_for(options: Namespace) -> App:
 def _run_command(options: Namespace) -> int:
     host_name, *settings = options.words or [""]
     if options.command.run is _context_command and host_name in HOOK_STYLES:
-        run_hook(
-            host_name,
-            partial(hook_settings, settings) if settings else partial(_command_settings, options),
-            options.project,
-        )
+        get_settings = partial(hook_settings, settings) if settings else partial(_command_settings, options)
+        run_hook(host_name, get_settings, options.project)
     prepare_streams()
     try:
         return int(options.command.run(_app_for(options), options))
@@ -14903,19 +14912,28 @@ def _serve(env: Mapping[str, str], root_flag: str) -> NoReturn:
     os._exit(1 if fault else 0)  # nothing is buffered, and freeing a large index object by object takes time
 
 
+def _run_hook_command(arguments: Sequence[str]) -> NoReturn:
+    """`context HOST …`. To a host, the status of a usage error would mean "block this chat"."""
+    _, host_name, *words = arguments
+    if words and all(map(is_hook_setting, words)):  # as `setup` writes it: a chat waits, so no argparse
+        run_hook(host_name, partial(hook_settings, words))
+    complaint = StringIO()
+    with suppress(SystemExit), redirect_stderr(complaint):
+        _run_command(_parse_arguments(arguments))
+
+    def refuse() -> Settings:
+        raise Refusal(f"its hook is mistyped: {complaint.getvalue().rpartition('error: ')[2]}")
+
+    run_hook(host_name, refuse)
+
+
 def main() -> int:
     arguments = sys.argv[1:]
     if sys.getfilesystemencoding() == "ascii":  # in such a locale no Chinese name could be opened
         os.execv(sys.executable, [sys.executable, "-X", "utf8", __file__, *arguments])
-    if (
-        len(arguments) > 2
-        and arguments[0] == "context"
-        and arguments[1] in HOOK_STYLES
-        and all(map(is_hook_setting, arguments[2:]))
-    ):
-        run_hook(
-            arguments[1], partial(hook_settings, arguments[2:])
-        )  # as `setup` writes it: a chat waits, so no argparse
+    is_hook = len(arguments) > 1 and arguments[0] == "context" and arguments[1] in HOOK_STYLES
+    if is_hook and not {"-h", "--help"}.intersection(arguments):
+        _run_hook_command(arguments)
     options = _parse_arguments(arguments) if arguments else None
     if options and options.command:
         return _run_command(options)
