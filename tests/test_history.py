@@ -97,8 +97,9 @@ def test_asking_for_the_versions_of_a_mistyped_name_suggests_the_right_one(clien
     assert "garden.md" in client.refusal("read_file", path="gardn.md", version="list")
 
 
-def test_notes_with_like_names_have_histories_of_their_own(client):
+def test_notes_with_like_names_have_histories_of_their_own(client, root):
     paths = ["a.md", "a.txt", "a", "x/a.md", "x_a.md"]
+    write(root, {"a": "a"})  # else that name would mean a.md
     for path in paths:
         save_each(client, path, "new", path=path)
     assert [kept_texts(client, path) for path in paths] == [[path] for path in paths]

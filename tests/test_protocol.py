@@ -122,7 +122,7 @@ def test_a_stateless_request_needs_a_known_version_and_capabilities(start, root)
 def test_unknown_methods_and_tools_are_protocol_errors_but_bad_arguments_are_results(start, version):
     client = start(version=version)
     assert client.request("resources/nothing")["error"]["code"] == -32601
-    for params in ({"name": "delete_file"}, {"name": ["read_file"]}, {}):
+    for params in ({"name": "shred_file"}, {"name": ["read_file"]}, {}):
         assert client.request("tools/call", **params)["error"]["code"] == -32602
     assert "path" in client.refusal("read_file")
 

@@ -68,4 +68,5 @@ def test_a_folder_that_goes_during_the_wait_is_not_made_anew(patient, root, home
         wait_for(home / "waiting")
         root.rename(home / "drive")
     assert "has gone" in Result(patient.receive()["result"]).text
-    assert not root.exists() and snapshot(home / "drive") == FILES
+    left = {name: data for name, data in snapshot(home / "drive").items() if not name.startswith(".memnook/moves/")}
+    assert not root.exists() and left == FILES  # a move's plan can't be cleared from a drive that has gone
