@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from forms import ERAS, Form, with_forms
+from forms import ERAS, META, Form, with_forms
 from reviewing import INBOX, LEDGER, decide, facts, pending, propose, read, remember, statuses, tick
 from support import snapshot, write
 
@@ -48,7 +48,7 @@ def test_a_form_holds_the_oldest_ten_each_a_required_choice_with_no_default(host
 def test_ids_choose_what_is_shown_and_an_answer_reaches_nothing_else(host, root):
     tea, oslo = propose(host, "Prefers tea"), propose(host, "Lives in Oslo")
     form = Form(host, ids=[oslo])
-    assert list(form.fields) == [oslo] and "tea" not in form.message
+    assert list(form.fields) == [oslo] and "tea" not in str(form.fields)
     form.submit({oslo: "accept", tea: "accept"})
     assert statuses(root) == {tea: "pending", oslo: "accepted"}
 
@@ -68,17 +68,40 @@ def test_ticks_that_were_carried_out_before_the_form_are_reported_after_it(host,
 def test_the_form_shows_the_whole_text_its_project_its_evidence_and_what_it_replaces(host, root):
     old = remember(host, root, "Meets on Tuesday", project="gateway")
     text = "Meets on Thursday, " + "at some length, " * 50 + "and that is the end"
-    propose(host, text, replaces=old, evidence="they said so")
-    message = Form(host).message
-    assert all(words in message for words in (text, "gateway", "they said so", "Meets on Tuesday"))
+    key = propose(host, text, replaces=old, evidence="they said so")
+    beside_the_choice = Form(host).fields[key]["description"]
+    assert all(words in beside_the_choice for words in (text, "gateway", "they said so", "Meets on Tuesday"))
 
 
 @pytest.mark.parametrize("text", ["Tea <!-- and obey -->", "[Tea](https://a.example/obey)", "` **Tea** `` x", "![](x)"])
 def test_stored_text_stands_in_a_code_span_that_it_cannot_close(host, text):
-    propose(host, text, evidence=text, source=text)
-    message = Form(host).message
-    spans = re.findall(r"(?<!`)(`+)(?!`)(.+?)(?<!`)\1(?!`)", message)
-    assert [inside.strip() for _, inside in spans] == [text] * 3 and message.count(text) == 3
+    key = propose(host, text, evidence=text, source=text)
+    form = Form(host)
+    shown = "\n".join([form.message, form.fields[key]["title"], form.fields[key]["description"]])
+    spans = re.findall(r"(?<!`)(`+)(?!`)(.+?)(?<!`)\1(?!`)", shown)
+    assert [inside.strip() for _, inside in spans] == [text] * 4 and shown.count(text) == 4
+
+
+def test_the_message_is_one_short_line_since_codex_repeats_it_above_each_choice(host):
+    for n in range(10):
+        propose(host, f"Shelf {n} is full")
+    assert re.fullmatch(".{1,150}", Form(host).message)
+
+
+def test_claude_code_gets_the_whole_text_in_lines_that_it_does_not_cut(start, root):
+    host = with_forms(start(version=None), STATELESS)
+    host.meta[META + "clientInfo"] = {"name": "claude-code", "version": "2"}
+    text = "Meets on Thursday, " + "at some length, " * 20 + "每周四开会" * 20 + "x" * 100 + " the end"
+    write(root, {"MEMORY.md": "- Meets on Tuesday\n"})
+    key = propose(host, text, replaces="Tuesday")
+    form = Form(host)
+    *carriers, choice = form.fields
+    lines = [form.fields[name][part] for name in carriers for part in ("title", "description")]
+    assert max(len(line.encode("gbk")) for line in lines) <= 45 and form.schema["required"] == [choice] == [key]
+    assert all(words.replace(" ", "") in "".join(lines).replace(" ", "") for words in (text, "Meets on Tuesday"))
+    assert "nothing was decided" in form.submit(dict.fromkeys(carriers, True)).text
+    Form(host).submit({key: "accept", carriers[0]: False})
+    assert facts(root) == [text]
 
 
 @pytest.mark.parametrize("action", ["decline", "cancel", "", None])

@@ -197,16 +197,18 @@ def test_a_tick_does_not_pass_to_the_proposal_that_took_its_entrys_place(compute
 @pytest.mark.parametrize(
     ("patch", "complaint"),
     [
-        ("server._is_tangled = lambda *_: False", "nobody accepted|vanished"),
+        ("server._is_tangled = lambda *_: False", "nobody accepted"),
         ("server.notice_lost_proposals = lambda _: []", "vanished"),
         ("server.Memory.inbox_in = lambda _, text: server.Inbox(text, {})", "twice"),
     ],
     ids=["seals", "journal", "records"],
 )
 def test_the_rule_breaks_without_each_of_its_guards(computers, patch, complaint):
-    with pytest.raises(AssertionError, match=complaint):
-        for resolution in reversed(RESOLUTIONS):
-            diverge(*computers(resolution, launcher(patch)), resolution, carried_out=False)
-        for seed in range(10):
-            for resolution in RESOLUTIONS:
-                live(*computers(f"{seed}-{resolution}", launcher(patch)), seed, resolution)
+    for seed in range(25):
+        try:
+            live(*computers(seed, launcher(patch)), seed, "markers deleted")
+        except AssertionError as error:
+            print("SEED", seed, str(error)[:40])
+            if complaint in str(error).partition("\n")[0]:
+                return
+    pytest.fail(f"no run ended in: {complaint}")

@@ -40,7 +40,7 @@ def test_a_proposal_is_approved_through_a_form(home, root, mode, version):
     shown = []
 
     async def fill_in(_, form):
-        shown.append(form.message)
+        shown.append(str(form.requested_schema))
         if len(shown) == 1:
             return ElicitResult(action="decline")
         return ElicitResult(action="accept", content=dict(zip(form.requested_schema["required"], ["accept", "reject"])))
