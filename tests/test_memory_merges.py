@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 RESOLUTIONS = ["left", "ours", "theirs", "union", "markers deleted"]
 MARKER = r"(?m)^(?:<{7} .*|={7}|>{7} .*)\n"
 ITEM = r"item\d+"
+SEEDS = [7, 6, *range(6), *range(8, 25)]  # first the two that soonest catch a missing guard
 
 
 class Person:
@@ -167,7 +168,7 @@ def live(one, two, seed, resolution):
 @pytest.mark.parametrize("resolution", RESOLUTIONS)
 def test_no_merge_or_old_inbox_decides_repeats_or_loses_a_proposal(computers, full, resolution):
     accepted = moved = 0
-    for seed in range(25 if full else 2):
+    for seed in SEEDS if full else SEEDS[:2]:
         one, two = computers(seed, launcher())
         live(one, two, seed, resolution)
         accepted, moved = accepted + len(one.held()), moved + len(entries(one.root, DECIDED))
@@ -204,11 +205,10 @@ def test_a_tick_does_not_pass_to_the_proposal_that_took_its_entrys_place(compute
     ids=["seals", "journal", "records"],
 )
 def test_the_rule_breaks_without_each_of_its_guards(computers, patch, complaint):
-    for seed in range(25):
+    for seed in SEEDS:
         try:
             live(*computers(seed, launcher(patch)), seed, "markers deleted")
         except AssertionError as error:
-            print("SEED", seed, str(error)[:40])
             if complaint in str(error).partition("\n")[0]:
                 return
     pytest.fail(f"no run ended in: {complaint}")
