@@ -30,6 +30,7 @@ def test_each_kind_of_finding_is_reported_and_nothing_changes(client, root, unti
         "Empty files": ["also empty.md", "empty.md"],
         "Identical files": ["a.md = copy/b.md"],
         "Broken image references": ["note.md:5 → gone.png"],
+        "Dead links": [],
         "Unreferenced images": ["img/door.png", "img/orphan.png"],
         "Sync-conflict copies": [
             "plan (Ann's conflicted copy 2026-03-02).md",

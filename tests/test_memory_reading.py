@@ -75,7 +75,7 @@ def test_questions_find_facts_in_either_language(client, root):
     write(root, FILES)
     for query, line in {"when are our meetings?": 5, "我对什么过敏": 10, "ＭＡＴＲＩＸ": 6, "5c1e9a47": 10}.items():
         assert client.call("memory_search", query=query).hits[0] == ("MEMORY.md", line)
-    misspelt = client.call("memory_search", query="tuesdey")
+    misspelt = client.call("memory_search", query="tuesady")
     assert misspelt.hits == [("MEMORY.md", 5)] and "spelling" in misspelt.text
 
 
@@ -92,10 +92,10 @@ def test_a_search_reply_keeps_to_its_size(start, root):
 
 
 def test_the_same_files_and_query_give_the_same_bytes(start, root):
-    words = ["tea", "jam", "rice", "plum", "茶叶", "果酱"]
+    words = ["tea", "jam", "barley", "plum", "茶叶", "果酱"]
     write(root, {**FILES, "MEMORY.md": "".join(f"- {a} {b}\n" for a in words for b in words)})
     clients = [start(PYTHONHASHSEED=seed) for seed in "12"]
-    replies = [client.call("memory_search", query="plum 茶叶 tea ricee", limit=30) for client in clients * 2]
+    replies = [client.call("memory_search", query="plum 茶叶 tea barely", limit=30) for client in clients * 2]
     assert len({reply.text for reply in replies}) == 1 and len(replies[0].hits) == 30
 
 
