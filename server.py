@@ -1054,8 +1054,9 @@ _INLINE_TAG = r"""(?x)
 
 _LINK = r"""(?x)
       \[\[ (?P<wiki> [^\[\]\n]{1,500} ) \]\]                            # [[Note#Heading|alias]]
-    | \]\( (?P<inline> [ ]? <[^<>\n]{1,500}> [^()\n]{0,200}             # [words](<a b.md> "title")
-                     | (?: [^()\n] | \([^()\n]{0,100}\) ){1,500} ) \)   # [words](a%20(1).md)
+    | \] (?<! [^\\] \\ \] ) \(                                          # but not \](
+      (?P<inline> [ ]? <[^<>\n]{1,500}> [^()\n]{0,200}                  # [words](<a b.md> "title")
+                | (?: [^()\n] | \([^()\n]{0,100}\) ){1,500} ) \)        # [words](a%20(1).md)
     | < (?i: (?:img|video|audio|source) \s [^<>]{0,500}? (?<![\w-]) src   # <img src="a.png">
           | a \s [^<>]{0,500}? (?<![\w-]) href ) \s? = \s?
            (?P<html> "[^"<>]{1,500}" | '[^'<>]{1,500}' | [^\s<>]{1,500} )
@@ -1451,9 +1452,10 @@ def flush_folder(folder: str) -> None:
 
 
 def check_not_a_file(path: str) -> None:
-    if os.path.exists(path) and not os.path.isdir(path):
-        name = printable_name(os.path.basename(path))
-        raise Refusal(f"{name} is a file, so nothing can be saved inside it. Move or avoid it.")
+    with suppress(OSError):
+        if not stat.S_ISDIR(os.stat(path).st_mode):
+            name = printable_name(os.path.basename(path))
+            raise Refusal(f"{name} is a file, so nothing can be saved inside it. Move or avoid it.")
 
 
 def missing_folders(folder: str) -> list[str]:
@@ -3252,14 +3254,24 @@ def pack_images(paths: Sequence[str], room: int, side: int, job: Job) -> list[li
 PRIVATE_LIST = ".memnookignore"
 _MAX_LIST_BYTES = 1 << 20
 _GLOB_PIECE = r"""(?x)
-      (?P<any_folders> (?<![^/]) \*\*/ )
-    | (?P<all_below> (?<![^/]) \*\* $ )
+      (?P<any_folders> (?<![^/]) \*\*+/ )
+    | (?P<all_below> (?<![^/]) \*\*+ $ )
     | (?P<any_run> \*+ )
     | (?P<any_one> \? )
-    | \[ (?P<negated> [!^] )? (?P<one_of> \]? [^\]/]* ) \]
+    | \[ (?P<negated> [!^] )? (?P<one_of> \]? (?: \[:\w+:\] | [^\]/] )* ) \]
     | \\? (?P<itself> . )
 """
 _GLOB_MEANINGS = {"any_folders": "(?:.*/)?", "all_below": ".+", "any_run": "[^/]*", "any_one": "[^/]"}
+_CHARACTER_CLASSES = {  # as in [[:digit:]], for names in lower case
+    **dict.fromkeys(["alpha", "lower", "upper"], "a-z"),
+    **dict.fromkeys(["blank", "space"], " \t"),
+    "alnum": "a-z0-9",
+    "digit": "0-9",
+    "graph": "!-~",
+    "print": " -~",
+    "punct": "!-.:-@[-`{-~",
+    "xdigit": "0-9a-f",
+}
 
 
 class _Rule(NamedTuple):
@@ -3276,7 +3288,8 @@ def _glob_piece(piece: re.Match[str]) -> str:
     if piece.lastgroup in _GLOB_MEANINGS:
         return _GLOB_MEANINGS[piece.lastgroup]
     as_written = re.escape(piece[0])  # a folder may really be called "[2024] diary"
-    members = re.sub(r"[\\\[\]^&|~]", r"\\\g<0>", piece["one_of"])
+    members = re.sub(r"\[:(\w+):\]", lambda named: _CHARACTER_CLASSES.get(named[1], named[0]), piece["one_of"])
+    members = re.sub(r"[\\\[\]^&|~]", r"\\\g<0>", members)
     one_of = f"[^/{members}]" if piece["negated"] else f"[{members}]"
     try:
         re.compile(one_of)
@@ -4247,10 +4260,12 @@ class History:
 
     def keep(self, place: Place, data: bytes) -> str:
         """Store what a file holds before it is changed. Returns the version's id."""
+        folder = self.folder_of(self.sandbox.real_name(place))
+        with suppress(OSError):  # another program has put a file where a deleted one was
+            os.unlink(os.path.join(folder, _PUT_AWAY))
         latest = self.latest(place)
         if latest and _holds(latest, data):
             return latest.id
-        folder = self.folder_of(self.sandbox.real_name(place))
         version, path = self.new_version(place, folder)
         write_file(path, data, like=place.path)
         with suppress(OSError):
@@ -4571,6 +4586,9 @@ def new_file_bytes(name: str, edit: Edit) -> bytes:
 
 # ==== writing =========================================================================================================
 # The one door for every write: `Folder.writing` checks that a change is allowed, takes the locks, and gives a `Change`.
+#
+# The *gate* keeps tools from the files that steer every chat, such as MEMORY.md and CLAUDE.md; those are *gated*. Only
+# a write that is `authorised`, by the person or the token, may change one.
 
 MEMORY_FILES = (MEMORY_FILE, INBOX_FILE, LEDGER_FILE, DECIDED_FILE)  # which change together, under the top's lock
 _WRITE_ATTEMPTS = 3  # against an editor, which ignores our lock
@@ -4594,8 +4612,8 @@ class Change:
         self.scan = scan
         self.places = set(places)
 
-    def touch(self, place: Place) -> None:
-        """Called before each write. It also tells the scan."""
+    def announce(self, place: Place) -> None:
+        """Called before each write: checks that the place was named, and tells the scan."""
         if place not in self.places:
             raise AssertionError(f"{place} was not named to Folder.writing")
         self.scan.written.add(self.scan.sandbox.real_name(place))
@@ -4604,7 +4622,7 @@ class Change:
         self, place: Place, edit: Callable[[bytes | None], bytes], keep: Callable[[Place, bytes], str] | None = None
     ) -> Saved:
         """Read, edit and write a file. `keep` stores the old bytes first, and returns their version's id."""
-        self.touch(place)
+        self.announce(place)
         for _ in range(_WRITE_ATTEMPTS - 1):
             with suppress(Overtaken):
                 return self.update_once(place, edit, keep)
@@ -4623,6 +4641,7 @@ class Change:
             raise Refusal(f"{place} would pass the limit of {MAX_TEXT_BYTES >> 20} MB. Start a new file.")
         if old is None:
             former = self.history.latest(place) if keep else None  # a deleted note gets its permissions back
+            # First, so that no crash leaves an older note's versions open under the new one's name.
             self.history.note_arrival(self.scan.sandbox.real_name(place), is_same_note=False)
             write_file(place.path, new, like=former.path if former else "")
             return Saved(old, new)
@@ -4641,29 +4660,29 @@ class Change:
 
     def create(self, place: Place, data: bytes) -> None:
         """Make a file. Raises Overtaken if the name is taken."""
-        self.touch(place)
+        self.announce(place)
         write_file(place.path, data)
 
     def remove(self, place: Place) -> None:
         """For an empty folder, or a file that holds nothing of the person's."""
-        self.touch(place)
+        self.announce(place)
         patiently(partial(os.rmdir if os.path.isdir(place.path) else os.unlink, place.path))
 
     def put_away(self, place: Place) -> str:
-        self.touch(place)
+        self.announce(place)
         return self.history.put_away(place)
 
     def bring_back(self, place: Place, version: Version) -> None:
         """Make a file that is missing from one of its versions, whatever its size."""
-        self.touch(place)
+        self.announce(place)
         with open(version.path, "rb") as data:
             write_file(place.path, data, like=version.path)
-        with suppress(OSError):
+        with suppress(OSError):  # last, so that it can still be brought back if the write fails
             self.history.note_arrival(self.scan.sandbox.real_name(place), is_same_note=True)
 
     def move(self, place: Place, destination: Place) -> None:
-        self.touch(place)
-        self.touch(destination)
+        self.announce(place)
+        self.announce(destination)
         rename_exclusively(place.path, destination.path)
 
 
@@ -4684,12 +4703,14 @@ class Folder:
     def begin(self, *, heed_links: bool = False) -> None:
         """Called as each piece of work starts: the folder must be there, and the list of private paths up to date.
 
-        A private link hides what it leads to, but finding all links may take a walk; so that is done on request.
+        A private symbolic link hides what it leads to, but finding them all may take a walk; so that is on request.
         """
         self.presence.check()
-        if self.sandbox.privacy.reload(self.root) and self.scan.walks:
+        list_has_changed = self.sandbox.privacy.reload(self.root)
+        hides_something = bool(self.sandbox.privacy)
+        if list_has_changed and self.scan.walks > 0:
             self.scan.walk()
-        elif heed_links and self.sandbox.privacy:
+        elif heed_links and hides_something:
             self.scan.refresh_symlinks()
 
     def missing(self, place: Place) -> Missing:
@@ -4713,7 +4734,7 @@ class Folder:
         return Missing(message)
 
     def hard_links(self, place: Place) -> list[str]:
-        """The other names of a file, where it has any."""
+        """Every name of a file that has more than one."""
         if not os.path.isfile(place.path) or (status := os.stat(place.path)).st_nlink < 2:
             return []
         self.scan.walk()
@@ -4723,30 +4744,32 @@ class Folder:
                 names += [prefix + entry.name for entry in entries if entry.inode() == status.st_ino]
         return names
 
-    def behind_gate(self, places: Iterable[Place]) -> list[Place]:
+    def gated_among(self, places: Iterable[Place]) -> list[Place]:
         """Those that are, or under any other name lead to, a file that steers every chat."""
         self.scan.refresh_symlinks()
-        guarded = behind_gated_links(self.scan.symlinks)
+        linked_from_gated = behind_gated_links(self.scan.symlinks)
         gated = []
         for place in places:
             names = [place.name, self.sandbox.real_name(place), *self.hard_links(place)]
             is_this_program = place.path == os.path.realpath(__file__)
-            if is_this_program or any(is_gated(name) or is_within(name.casefold(), guarded) for name in names):
+            if is_this_program or any(
+                is_gated(name) or is_within(name.casefold(), linked_from_gated) for name in names
+            ):
                 gated.append(place)
         return gated
 
     def check_gate(self, places: Iterable[Place]) -> None:
-        if gated := self.behind_gate(places):
+        if gated := self.gated_among(places):
             raise Gated(
                 f"{gated[0]} is part of the memory or of a host's instructions, which only the user changes. "
                 "Save an ordinary note under another name."
             )
 
-    def check_may_write(self, *places: Place, past_gate: bool = False) -> None:
+    def check_may_write(self, *places: Place, authorised: bool = False) -> None:
         if self.read_only:
             raise Refusal("Nothing was changed: read-only is set. Leave out --read-only, or unset MEMNOOK_READ_ONLY.")
         self.presence.check()
-        if not past_gate:
+        if not authorised:
             self.check_gate(places)
             for place in places:
                 self.sandbox.check_new_parts(place)
@@ -4756,20 +4779,20 @@ class Folder:
         return self.root if place.name in MEMORY_FILES else os.path.dirname(place.path)
 
     @contextmanager
-    def writing(self, *places: Place, job: Job, past_gate: bool = False, wait: bool = True) -> Iterator[Change]:
+    def writing(self, *places: Place, job: Job, authorised: bool = False, wait: bool = True) -> Iterator[Change]:
         """Every change to the folder starts here.
 
-        `past_gate` is for a person's own act, the write token, and adding a proposal to the inbox.
+        `authorised` is for a person's own act, the write token, and adding a proposal to the inbox.
         """
-        self.check_may_write(*places, past_gate=past_gate)
+        self.check_may_write(*places, authorised=authorised)
         with ExitStack() as locks:
             for folder in sorted(set(map(self.lock_for, places))):  # in one order, so that no two servers deadlock
                 locks.enter_context(locked(folder, job, wait=wait))
-            job.check()  # either may have changed while we waited
+            job.check()  # while we waited, the job may have been cancelled or the folder unplugged
             self.presence.check()
             yield Change(self.history, self.scan, places)
 
-    def take_back(self, place: Place) -> None:
+    def discard_new(self, place: Place) -> None:
         """Remove a file that this very call has made. That needs no lock, which may be just what has failed."""
         with suppress(Refusal, OSError):
             Change(self.history, self.scan, [place]).remove(place)
@@ -4792,8 +4815,8 @@ def bytes_after(folder: Folder, place: Place, edit: Edit, old: bytes | None) -> 
     return edited(Document(str(place), old), edit).data
 
 
-def _brought_back(change: Change, place: Place, edit: Edit) -> Saved:
-    """A file that is too large to edit has no rev, so its bytes are not read."""
+def _restore_missing(change: Change, place: Place, edit: Edit) -> Saved:
+    """Make a deleted file again. One that is too large to edit has no rev, so the result is left without its bytes."""
     edit.check()
     edit.check_rev(str(place), None)
     version = change.history.find(place, edit.version)
@@ -4803,18 +4826,18 @@ def _brought_back(change: Change, place: Place, edit: Edit) -> Saved:
     return Saved(None, data)
 
 
-def save_note(folder: Folder, place: Place, edit: Edit, job: Job, *, past_gate: bool = False) -> Saved:
+def save_note(folder: Folder, place: Place, edit: Edit, job: Job, *, authorised: bool = False) -> Saved:
     apply_edit = partial(bytes_after, folder, place, edit)
     if not os.path.isdir(os.path.dirname(place.path)):  # an edit that will be refused makes no folder
-        folder.check_may_write(place, past_gate=past_gate)
+        folder.check_may_write(place, authorised=authorised)
         if edit.mode == "restore":
             folder.history.find(place, edit.version)
         else:
             apply_edit(None)
     keep = None if edit.mode == "append" else folder.history.keep  # an append drops nothing
-    with folder.writing(place, job=job, past_gate=past_gate) as change:
+    with folder.writing(place, job=job, authorised=authorised) as change:
         if edit.mode == "restore" and not is_present(place.path):
-            return _brought_back(change, place, edit)
+            return _restore_missing(change, place, edit)
         return change.update(place, apply_edit, keep)
 
 
@@ -5012,6 +5035,7 @@ class _Named(NamedTuple):
     place: Place
     section: str = ""  # from [[Note#Heading]]
     template: str = ""  # for a daily note that does not exist yet
+    is_block: bool = False  # [[Note#^block]], which can be read only as its whole note
 
 
 class Vault:
@@ -5162,8 +5186,17 @@ class Vault:
         if not wiki:
             return self.daily_note(typed.partition(":")[2])
         heading = (wiki["heading"] or "").strip()
-        section = "" if heading.startswith("^") else heading.replace("#", " > ")  # "^" names a block, not a heading
-        return _Named(self.wiki_note(wiki["target"].strip().replace("\\", "/")), section)
+        place = self.wiki_note(wiki["target"].strip().replace("\\", "/"))
+        if heading.startswith("^"):
+            return _Named(place, is_block=True)
+        return _Named(place, heading.replace("#", " > "))
+
+    def whole_file(self, typed: str) -> Place:
+        """As `existing`, for what must not befall a whole note when only a part of it was named."""
+        named = self.find(typed)
+        if named.section or named.is_block:
+            raise Refusal('That names a section or a block, not a file. To edit it, use save_file with mode "replace".')
+        return self.existing(typed)
 
     def existing(self, typed: str) -> Place:
         place = self.find(typed).place
@@ -5414,7 +5447,11 @@ def _accented_terms(word: str) -> list[str]:
     return [STEM + word.casefold()]
 
 
-def _fragments(piece: str, step: int = 1) -> dict[str, float]:
+def prefix_term(piece: str) -> str:
+    return PREFIX + (piece if piece[0].isdigit() else piece[:4])
+
+
+def fragments(piece: str, step: int = 1) -> dict[str, float]:
     """The terms by which inflections and compounds of a word find each other, with their weights.
 
     A query does as well with every second 4-gram, in half the time.
@@ -5424,7 +5461,7 @@ def _fragments(piece: str, step: int = 1) -> dict[str, float]:
     every = grams(f"^{piece}$", 4)
     chosen = every[::step]
     weights = {GRAM + gram: _GRAM_WEIGHT * len(every) / len(chosen) for gram in chosen}
-    weights[PREFIX + (piece if piece[0].isdigit() else piece[:4])] = 1
+    weights[prefix_term(piece)] = 1
     return weights
 
 
@@ -5437,7 +5474,7 @@ def word_terms(word: str) -> list[str]:
         if piece != whole_piece:
             terms.append(OVERLONG)
         terms.append(STEM + stem(piece))
-        terms += _fragments(piece)
+        terms += fragments(piece)
         if len(piece) >= SHORTEST_RESPELLED - 1 and not re.search(r"\d", piece):
             terms.append(WRITTEN + piece)
     return terms
@@ -5486,9 +5523,9 @@ def language_of(text: str) -> str:
     return "English" if sum(map(_ENGLISH_SIGNS.__contains__, words)) > len(words) / 15 else ""
 
 
-def check_query(text: str) -> None:
+def check_query(text: str, what: str = "The query") -> None:
     if len(text) > MAX_QUERY_CHARS:
-        raise Refusal(f"The query has {len(text):,} characters; the limit is {MAX_QUERY_CHARS:,}. Use its key words.")
+        raise Refusal(f"{what} has {len(text):,} characters; the limit is {MAX_QUERY_CHARS:,}. Use its key words.")
 
 
 class Query:
@@ -5501,7 +5538,7 @@ class Query:
         self.words: list[str] = []
         self.respelled: dict[str, str] = {}
         words, cjk, unspaced = split_scripts(text)
-        self.runs = cjk
+        self.cjk_runs = cjk
         for word in words:
             self.add_word(word)
         for run in cjk:
@@ -5509,7 +5546,8 @@ class Query:
         for gram in grams_or_whole(unspaced, 3):
             self.weights[gram] = 1
             self.sufficient.add(gram)
-        if not self.sufficient:  # it has only function words
+        self.has_meaning = bool(self.sufficient)  # else it has only function words
+        if not self.has_meaning:
             self.sufficient = {term for term in self.weights if term.startswith(STEM)}
 
     def add_word(self, word: str) -> None:
@@ -5536,7 +5574,7 @@ class Query:
             self.sufficient.add(whole)
         shares = {whole: 1.0}
         if with_fragments:
-            shares.update(_fragments(piece, step=2))
+            shares.update(fragments(piece, step=2))
         for term, share in shares.items():
             self.weights[term] = max(self.weights.get(term, 0), weight * share)
 
@@ -5551,16 +5589,20 @@ class Query:
 
 
 def wordings_of(first: str, others: Sequence[str]) -> list[Query]:
-    """A question in each of its wordings, without those that are empty or repeat another."""
-    texts: dict[str, str] = {}
-    for text in [first, *others]:
-        check_query(text)
-        if not texts or comparable(text):
+    """A question in each of its wordings, without those that say nothing or repeat another."""
+    texts = {comparable(first): first}
+    for text in others:
+        check_query(text, "A wording in `also`")
+        if comparable(text):
             texts.setdefault(comparable(text), text)
         if len(texts) > 1 + _MOST_WORDINGS:
             raise Refusal(f"`also` holds at most {_MOST_WORDINGS} other wordings. Send the best of them.")
     queries = list(map(Query, texts.values()))
-    return [query for query in queries if query.weights] or queries[:1]
+    with_meaning = [query for query in queries if query.has_meaning]
+    with_words = [query for query in queries if query.weights]
+    if len(queries) > 1 and not with_words and not comparable(first):
+        raise Refusal("`also` has no words to search by. Put the question in `keyword`.")
+    return with_meaning or with_words or queries[:1]
 
 
 # ==== postings ========================================================================================================
@@ -5822,11 +5864,14 @@ def corpus_of(texts: Sequence[str]) -> Corpus:
 
 # ==== ranking =========================================================================================================
 # From a query to BM25 scores, with the nearest spelling standing in for a word that no text has.
+#
+# For speed, a big integer serves as an array here: its byte number n, a *lane*, belongs to text n. One + or | then
+# handles every text. The weights and shares below were chosen by measuring; docs/search.md has the sets.
 
 _LABEL_WEIGHT = 0.25
 _RESPELLED_WEIGHT = 0.7
 _WORTH_UNIT = 128  # a term's worth is multiplied by this, to make it a whole number
-SCORE_UNIT = _WORTH_UNIT * 255 / (1 + K1)  # what one point of BM25 comes to in a lane
+SCORE_UNIT = _WORTH_UNIT * 255 / (1 + K1)  # one point of BM25 as a score; frequencies are stored out of 255
 # A text that has only fragments of the query matches if it reaches either of these shares.
 _ENOUGH_OF_IDEAL = 0.4
 _ENOUGH_OF_BEST = 0.5
@@ -5843,7 +5888,7 @@ _SMALL_FOLDER = 20  # texts
 class Ranking(NamedTuple):
     """What a question found."""
 
-    matching: int  # a lane of a byte for each text, not zero where it matches
+    matching: int  # each text's lane is not zero if it matches
     scores: array[int]  # of every text, in SCORE_UNITs
     worth: Mapping[str, float]  # of each term that occurs: its weight times its rarity
     faint: bool  # nothing matched, so these only share Han characters with it, and few should be shown
@@ -5916,7 +5961,11 @@ def _quarter_masks(size: int) -> list[int]:
 
 
 def _summed_scores(found: Mapping[str, Frequencies], worth: Mapping[str, float], size: int) -> array[int]:
-    """Each text's score. Common terms are added up for every fourth text at a time, so that a sum has 32 bits."""
+    """Each text's score: the sum of each term's worth times its frequency there.
+
+    A common term's frequencies come as lanes, and a sum needs more than a byte. So every fourth text is taken at a
+    time: the mask leaves three empty bytes above each, to carry into.
+    """
     factors = {term: math.ceil(_WORTH_UNIT * value) for term, value in worth.items()}
     common = [(factor, found[term].common) for term, factor in factors.items() if found[term].common]
     scores = array("I", bytes(4 * size))
@@ -5951,20 +6000,20 @@ def _scoring_above(scores: array[int], least: int) -> int:
 
 def _other_spellings(corpus: Corpus, query: Query) -> dict[str, list[str]]:
     """For the Chinese terms of a query, the same in the other script, as far as the texts have those characters."""
-    variants = han_variants() if query.runs else {}
-    characters = [character for run in query.runs for character in run if character in variants]
+    variants = han_variants() if query.cjk_runs else {}
+    characters = [character for run in query.cjk_runs for character in run if character in variants]
     present = corpus.frequencies(list({other: 0 for character in characters for other in variants[character]}))
     if not present:
         return {}
     spellings = {}
-    for term in {term: 0 for run in query.runs for term in [*run, *grams(run, 2)]}:
+    for term in {term: 0 for run in query.cjk_runs for term in [*run, *grams(run, 2)]}:
         choices = [[character, *filter(present.__contains__, variants.get(character, ""))] for character in term]
         spellings[term] = [other for other in map("".join, product(*choices)) if other not in query.weights]
     return spellings
 
 
 class _Weighing:
-    """One wording beside a corpus: what each of its terms is worth there."""
+    """One wording beside a corpus: what each of its terms is worth there. It adds other spellings to the query."""
 
     def __init__(self, corpus: Corpus, query: Query) -> None:
         self.total = corpus.count
@@ -5998,8 +6047,23 @@ class _Weighing:
 
     def good_score(self) -> float:
         """A share of the ideal. In a small folder most words are missing by chance, so there they count for less."""
+        words = {word for word in self.query.words if word not in FUNCTION_WORDS}
+        strange = [word for word in words if self.found.keys().isdisjoint([STEM + stem(word), prefix_term(word)])]
+        if len(strange) > max(1, len(words) / 2) and not (self.query.cjk_runs or self.query.respelled):
+            return math.inf  # most of what it asks about is nowhere
         by_chance = 1 - self.total / (self.total + _SMALL_FOLDER)
         return _GOOD_FIT * (self.ideal - by_chance * self.unmet * rarity(0, self.total))
+
+    def having_kindred_words(self, size: int) -> int:
+        """Lanes for the texts that have half of a word's 4-grams, as its inflections and compounds do."""
+        marks = bytearray(size)
+        for word in self.query.words:
+            wanted = [term for term in fragments(word, step=2) if term.startswith(GRAM)]
+            having = [_having_any([self.found[term]], size) for term in wanted if term in self.found]
+            for number, lanes in enumerate(zip(*(each.to_bytes(size, "little") for each in having))):
+                if len(wanted) > 1 and len(lanes) - lanes.count(0) >= len(wanted) / 2:
+                    marks[number] = 1
+        return little_endian(marks)
 
     def ranking(self, size: int, scale: float) -> Ranking:
         worth = {term: scale * value for term, value in self.worth.items()}
@@ -6009,6 +6073,8 @@ class _Weighing:
         if matching:
             enough = min(enough, _ENOUGH_OF_BEST * max(scores))
         matching |= _scoring_above(scores, int(enough))
+        if not matching and self.total <= 2 * _SMALL_FOLDER:  # where a word that is missing outweighs any fragments
+            matching = self.having_kindred_words(size)
         return Ranking(matching, scores, worth, faint=False, fits=[(scores, scale * self.good_score() * SCORE_UNIT)])
 
 
@@ -6034,9 +6100,15 @@ def rank(corpus: Corpus, wordings: Sequence[Query]) -> Ranking:
         ranking = weighings[0].ranking(size, scale=1)
     else:
         ranking = _merged([weighing.ranking(size, scale=_SHARED_IDEAL / weighing.ideal) for weighing in weighings])
-    if not ranking.matching and any("\u3400" <= term <= "\u9fff" for term in ranking.worth):
-        return ranking._replace(matching=_scoring_above(ranking.scores, 0), faint=True)  # a character means something
+    shares_han = any("\u3400" <= term <= "\u9fff" for term in ranking.worth)
+    if shares_han and not ranking.matching:  # unlike a letter, a Han character means something by itself
+        return ranking._replace(matching=_scoring_above(ranking.scores, 0), faint=True)
     return ranking
+
+
+def _is_in_either_script(characters: str, terms: Mapping[str, float]) -> bool:
+    choices = (character + "".join(han_variants().get(character, "")) for character in characters)
+    return any("".join(spelling) in terms for spelling in product(*choices))
 
 
 def unknown_words(wordings: Sequence[Query], worth: Mapping[str, float]) -> list[str]:
@@ -6045,8 +6117,9 @@ def unknown_words(wordings: Sequence[Query], worth: Mapping[str, float]) -> list
     for query in wordings:
         meaningful = (word for word in query.words if word not in FUNCTION_WORDS and word not in query.respelled)
         unknown += [word for word in meaningful if STEM + stem(word) not in worth]
-        for run in query.runs:
-            known = {at + step for at, pair in enumerate(grams_or_whole([run], 2)) if pair in worth for step in (0, 1)}
+        for run in query.cjk_runs:
+            pairs = enumerate(grams_or_whole([run], 2))
+            known = {at + step for at, pair in pairs if _is_in_either_script(pair, worth) for step in (0, 1)}
             rest = "".join(" " if at in known else character for at, character in enumerate(run))
             unknown += [stretch for stretch in rest.split() if len(stretch) > 1 or stretch == run]
     return list(dict.fromkeys(unknown))
@@ -6575,6 +6648,7 @@ class Indexer:
         self.store = Cache(os.path.join(settings.cache_dir, name))
         self.turn = _Turn(self.store.path + ".lock")
         self.languages_record = _languages_record(settings)
+        self.size_when_noted = 0
         self.row = SegmentRow([], {})
         self.known_keys: set[int] = set()  # of the segments that we have had
         self.queue = dict.fromkeys(sorted(scan.files))  # files still to be read; a dict, as an ordered set
@@ -6668,11 +6742,12 @@ class Indexer:
         segment.save(postings, keep_in_memory=len(segment.entries) <= 64 or len(self.scan.files) <= 512)
         self.row.add(segment, self.scan.files, just_made=True)
         self.untidy = True
-        if not self.queue and len(segment.entries) > len(self.scan.files) / 100:
-            self.note_languages()
 
     def note_languages(self) -> None:
-        """For the briefing, which must not wait for an index."""
+        """For the briefing, which must not wait for an index. Counted again once the folder has changed in size."""
+        if self.queue or abs(len(self.row.numbers) - self.size_when_noted) <= len(self.row.numbers) / 100:
+            return
+        self.size_when_noted = len(self.row.numbers)
         counts = Counter(filter(None, (self.row.entries[number].language for number in self.row.numbers.values())))
         total = sum(counts.values())
         languages = [language for language, count in counts.most_common() if count >= total / 20]
@@ -6702,6 +6777,7 @@ class Indexer:
                 self.seal()
         if not self.queue:
             self.seal()
+            self.note_languages()
             self.turn.end()
 
     def worth_merging(self, living: Mapping[Segment, int]) -> list[Segment]:
@@ -6772,6 +6848,7 @@ class Index:
             if job.report:
                 job.report(total - len(indexer.queue), total)
         indexer.seal()
+        indexer.note_languages()
         return indexer
 
     def work_while_idle(self) -> bool:
@@ -7238,6 +7315,15 @@ def _reading_of(names: NameTable, note: str, link: Link) -> _Reading | None:
     return _Reading(target, "ending", spellings[0])
 
 
+def _path_from(note: str, spelling: str) -> str:
+    """Where a relative link leads for any viewer but Obsidian, which stops at the top: it may start with ".."."""
+    return os.path.normpath(os.path.join(parent_of(note), spelling)).replace(os.sep, "/")
+
+
+def _climbs_out(note: str, spelling: str) -> bool:
+    return f"{_path_from(note, spelling)}/".startswith("../")
+
+
 def _candidates_for(names: NameTable, note: str, link: Link) -> set[str]:
     """Every file that some program could take a link for. Programs differ in whether they try the top first."""
     spellings = spellings_of(link)
@@ -7338,26 +7424,41 @@ class Relinker:
         now = _reading_of(self.after, new_note, link)
         if not now or now.target != new_target or last_part(new_target) != last_part(reading.target):
             return False
-        if (
-            now.style != reading.style
-            and reading.style != "ending"
-            and not (reading.style == "top" and not parent_of(new_note))
-        ):
+        is_at_top = reading.style == "top" and not parent_of(new_note)  # where it is relative too
+        if now.style != reading.style and reading.style != "ending" and not is_at_top:
+            return False
+        if _climbs_out(new_note, reading.spelling) and not _climbs_out(note, reading.spelling):
             return False
         old_rivals = set(map(self.move.name_after, _candidates_for(self.before, note, link)))
         return _candidates_for(self.after, new_note, link) <= old_rivals
 
     def outside_the_scan(self, note: str, link: Link) -> _Reading | None:
-        """A relative link to a folder, or to what is private. That is kept pointing there, whatever is there."""
+        """A relative link to a folder, to what is private, or out of the notes. It is kept pointing there, unseen."""
         if link.kind == "canvas" or (link.kind == "wiki" and not link.target.startswith(".")):
             return None
         for spelling in sorted(spellings_of(link), key=lambda spelling: ("%" in spelling, len(spelling))):
-            name = joined(parent_of(note), spelling)
-            stays_inside = not os.path.normpath(os.path.join(parent_of(note), spelling)).startswith(("..", os.sep))
-            may_exist = self.folder.sandbox.privacy.hides(name) or os.path.lexists(f"{self.folder.scan.root}/{name}")
-            if name and stays_inside and may_exist and not is_hidden(name):
+            name = _path_from(note, spelling)
+            if _climbs_out(note, spelling):
+                return _Reading(name, "relative", spelling)
+            if name.startswith("/") or is_hidden(name):
+                continue
+            if self.folder.sandbox.privacy.hides(name) or os.path.lexists(f"{self.folder.scan.root}/{name}"):
                 return _Reading(name, "relative", spelling)
         return None
+
+    def new_unseen_target(self, note: str, link: Link, opening: str) -> str | None:
+        """As `new_target`, for a link that leads to no file of the scan."""
+        reading = self.outside_the_scan(note, link)
+        if not reading:
+            return None
+        new_note = self.move.name_after(note)
+        target = self.move.name_after(reading.target)
+        if _path_from(new_note, reading.spelling) == target:
+            return None
+        path = _paths_in_style(reading, new_note, target)[0]
+        if reading.spelling.endswith("/"):
+            path += "/"
+        return _written_like(link, opening, path, reading) + link.fragment
 
     def new_target(self, note: str, link: Link, opening: str) -> str | None:
         """What should stand for a link's target and fragment; None if it is right as it is."""
@@ -7365,14 +7466,7 @@ class Relinker:
         self.learn_namesakes(link)
         reading = _reading_of(self.before, note, link)
         if not reading:
-            reading = self.outside_the_scan(note, link)
-            if not reading or joined(parent_of(new_note), reading.spelling) == self.move.name_after(reading.target):
-                return None
-            path = _paths_in_style(reading, new_note, self.move.name_after(reading.target))[0]
-            return (
-                _written_like(link, opening, path + "/" if reading.spelling.endswith("/") else path, reading)
-                + link.fragment
-            )
+            return self.new_unseen_target(note, link, opening)
         if self.still_holds(note, link, reading):
             return None
         target = self.move.name_after(reading.target)
@@ -7381,19 +7475,15 @@ class Relinker:
                 f"{printable_name(note)} has a wikilink to it, and no wikilink can hold # ^ | [ or ]. "
                 "Nothing was moved. Choose a name without them."
             )
-        fragment = (
-            "" if link.fragment and reading.spelling.endswith(link.fragment) else link.fragment
-        )  # as in "c#1.png"
+        is_part_of_name = reading.spelling.endswith(link.fragment)  # as in "c#1.png"
+        fragment = "" if is_part_of_name else link.fragment
         for path in _paths_in_style(reading, new_note, target):
             written = _written_like(link, opening, path, reading)
             rewritten = link._replace(target=written, fragment=fragment)
             self.learn_namesakes(rewritten)
             is_valid = link.kind != "wiki" or not re.search(NOT_IN_WIKILINK, written)
-            if (
-                is_valid
-                and not re.match(REMOTE, written)
-                and _candidates_for(self.after, new_note, rewritten) == {target}
-            ):
+            is_clear = not re.match(REMOTE, written) and _candidates_for(self.after, new_note, rewritten) == {target}
+            if is_valid and is_clear:
                 return written + fragment
         raise Refusal(
             f"A link in {printable_name(note)} could not name the new path. Nothing was moved. Choose another."
@@ -7545,9 +7635,8 @@ def _destination_for(vault: Vault, source: Place, typed: str) -> Place:
     ):
         return Place(joined(parent_of(source.name), new_name), os.path.join(os.path.dirname(source.path), new_name))
     if os.path.lexists(found.path) or os.path.lexists(os.path.join(sandbox.root, found.name)):
-        raise Refusal(
-            f"{found} exists, and a move never overwrites. Choose another name, or end it in / to move into it."
-        )
+        or_into = ", or end it in / to move into it" if os.path.isdir(found.path) else ""
+        raise Refusal(f"{found} exists, and a move never overwrites. Choose another name{or_into}.")
     if is_within(sandbox.real_name(found), {source.name}):
         raise Refusal(f"{source} can't be moved into itself. Choose another folder.")
     return Place(sandbox.real_name(found), found.path)
@@ -7586,7 +7675,7 @@ def _plan_move(index: Index, asked: list[str], move: Move, names: Sequence[str],
     for place, document in _linking_texts(folder, index.may_link(relinker.keys) | set(names), unread, job):
         if changes := relinker.changes_in(place.name, document.text):
             changed[place] = document, changes
-    gated = [place.name for place in folder.behind_gate(changed)]
+    gated = [place.name for place in folder.gated_among(changed)]
     relinks = []
     for place, (document, changes) in changed.items():
         if place.name not in gated:
@@ -7650,7 +7739,7 @@ def _finish_move(folder: Folder, plan: _Plan) -> None:
                 folder.history.follow(name, plan.move.name_after(name))
         _apply_relinks(folder, plan.relinks)
         record = _plan_place(folder, plan.move)
-        with folder.writing(record, job=Job(), past_gate=True) as change:
+        with folder.writing(record, job=Job(), authorised=True) as change:
             change.remove(record)
     except (Refusal, OSError) as error:
         raise Refusal(
@@ -7663,7 +7752,7 @@ def move_path(index: Index, vault: Vault, asked: list[str], job: Job) -> _Plan:
     """Move a file or folder, with its history, and keep every link. `asked` has the two paths as they were typed."""
     folder = index.folder
     if not (plan := _unfinished_plan(vault, asked)):
-        named = vault.existing(asked[0])
+        named = vault.whole_file(asked[0])
         folder.check_may_write(*[named] if named.name else [])
         source = _real_place(folder, named)
         destination = _destination_for(vault, source, asked[1])
@@ -7673,13 +7762,17 @@ def move_path(index: Index, vault: Vault, asked: list[str], job: Job) -> _Plan:
         folder.check_may_write(source, destination)
         plan = _plan_move(index, asked, move, names, job)
         record = _plan_place(folder, move)
-        with folder.writing(record, job=job, past_gate=True) as change:
+        with folder.writing(record, job=job, authorised=True) as change:
             change.update(record, lambda _: json.dumps(plan).encode())
-        with folder.writing(source, destination, job=job) as change:
-            for name in plan.files:
-                if folded_name(name) != folded_name(move.name_after(name)):
-                    folder.history.note_arrival(move.name_after(name), is_same_note=False)
-            change.move(source, destination)
+        try:
+            with folder.writing(source, destination, job=job) as change:
+                for name in plan.files:
+                    if folded_name(name) != folded_name(move.name_after(name)):
+                        folder.history.note_arrival(move.name_after(name), is_same_note=False)
+                change.move(source, destination)
+        finally:
+            if os.path.lexists(source.path) and not os.path.lexists(destination.path):  # it has not begun
+                folder.discard_new(record)
     _finish_move(folder, plan)
     return plan
 
@@ -8859,7 +8952,7 @@ class Memory:
 
     def writing(self, job: Job, *, wait: bool = True) -> AbstractContextManager[Change]:
         """The caller answers for the gate: a person's decision, the write token, or no more than a proposal."""
-        return self.folder.writing(*map(self.place, MEMORY_FILES), job=job, past_gate=True, wait=wait)
+        return self.folder.writing(*map(self.place, MEMORY_FILES), job=job, authorised=True, wait=wait)
 
     def change_facts(self, change: Change, reason: str, edit: Callable[[bytes | None], bytes]) -> Saved:
         """The one way in which MEMORY.md changes: after a backup."""
@@ -9228,6 +9321,11 @@ def similar_to(memory: Memory, text: str, project: str) -> list[str]:
 #
 # An acceptance writes the memory, then the ledger, then the inbox. A step that is done is skipped the next time, so
 # deciding again finishes what a crash cut short.
+#
+# An undecided proposal is *waiting*. It is also *pending*, and shown to the person, unless a newer one has taken its
+# place. Its *targets* are the facts that it would retire, each known by a *mark*, a hash of its words. An entry is
+# *tangled* if a merge has mixed it with another. The *ledger* is the person's record of changes, in the folder; the
+# *journal* is this computer's note of what was in the inbox, in the cache.
 
 _REVIEW_BACKUP = r"-review-([0-9a-f]{8})$"  # the id is that of the first proposal that it was made for
 
@@ -9261,28 +9359,43 @@ class _Outcomes:
         return lines + self.remarks
 
 
-def _text_to_add(facts: Facts, text: str, project: str, targets: Sequence[Fact]) -> str:
-    """The text, unless a fact that stays says it already. One under a bullet speaks only of that bullet."""
-    twins = [fact for fact in facts.saying(text, project) if fact not in targets]
-    if targets:
-        twins = [fact for fact in twins if not fact.is_under_bullet]
-    return "" if twins else text
+def _text_to_add(facts: Facts, text: str, project: str, targets: Sequence[Fact], leaving: Container[int] = ()) -> str:
+    """The text, or "" if a fact that stays says it already. `leaving` has the lines that other decisions retire."""
+    duplicates = [fact for fact in facts.saying(text, project) if fact not in targets and fact.line not in leaving]
+    if targets:  # "- On Mondays" under "- Gym" does not stand in for a correction under "- Choir"
+        duplicates = [fact for fact in duplicates if not fact.is_under_bullet]
+    return "" if duplicates else text
+
+
+class _Unfinished(NamedTuple):
+    """The backup that an acceptance made before it was cut short."""
+
+    version: str
+    facts: Facts
 
 
 class _Acceptance:
     """Works out what some accepted proposals do to the memory as it stands, in one change with one backup."""
 
-    def __init__(self, memory: Memory, old: bytes | None, unfinished: tuple[str, Facts] | None) -> None:
+    def __init__(
+        self, memory: Memory, old: bytes | None, decisions: Sequence[Decision], unfinished: _Unfinished | None
+    ) -> None:
         self.memory = memory
         self.document = Document(MEMORY_FILE, old or b"")
         self.facts = memory.facts_in(self.document.text)
-        self.unfinished = unfinished  # the backup that an acceptance made before it was cut short, and its facts
+        self.unfinished = unfinished
         self.to_make: list[Revision] = []
         self.already_made: list[Revision] = []
         self.needless: list[str] = []
         self.refusals: dict[str, Refusal] = {}
         self.retired_lines: set[int] = set()
-        self.added: set[tuple[str, str]] = set()
+        self.added: set[tuple[str, str]] = set()  # each a project and the gist of a text
+        self.leaving: set[int] = set()  # the lines that any of the decisions would retire
+        for decision in decisions:
+            with suppress(Refusal):
+                self.leaving.update(line for fact in self.targets(decision, self.facts) for line in fact.lines)
+        for decision in decisions:
+            self.add(decision)
 
     def add(self, decision: Decision) -> None:
         proposal = decision.proposal
@@ -9317,27 +9430,33 @@ class _Acceptance:
         return list(dict.fromkeys(standing_targets(proposal, facts)))
 
     def made_before(self, decision: Decision, text: str) -> Revision | None:
+        """What a run that was cut short has done for this decision, if it got as far as the memory.
+
+        It shows in one of two ways: a fact has the proposal's id, or the targets have gone and nothing was to be added.
+        """
         proposal = decision.proposal
         added = self.facts.by_id.get(proposal.id)
         retired: list[Fact] = []
         if self.unfinished:
             with suppress(Stale):
-                retired = self.targets(decision, self.unfinished[1])
-        all_gone = retired and not any(fact.mark in self.facts.by_mark for fact in retired)
-        if added or (all_gone and (not text or self.facts.saying(text, proposal.project))):
-            return Revision(proposal.id, added.text if added else "", proposal.project, retired)
+                retired = self.targets(decision, self.unfinished.facts)
+        if added:
+            return Revision(proposal.id, added.text, proposal.project, retired)
+        targets_have_gone = bool(retired) and not any(fact.mark in self.facts.by_mark for fact in retired)
+        if targets_have_gone and (not text or self.facts.saying(text, proposal.project)):
+            return Revision(proposal.id, "", proposal.project, retired)
         return None
 
     def revision(self, decision: Decision, text: str) -> Revision | None:
+        """What is to be done for a decision, if anything. A text of "" adds no fact."""
         proposal = decision.proposal
         targets = self.targets(decision, self.facts)
         lines = {line for fact in targets for line in fact.lines}
         if not self.retired_lines.isdisjoint(lines):
             raise Stale(f"Proposal {proposal.id} is stale: another has just replaced the same fact. Review it again.")
         project = proposal.project or (targets[0].project if targets else "")
-        twins_go = any(fact.line in self.retired_lines for fact in self.facts.saying(text, project))
-        if text and not twins_go:
-            text = _text_to_add(self.facts, text, project, targets)
+        if text:
+            text = _text_to_add(self.facts, text, project, targets, self.leaving)
         if (comparable(project), gist(text)) in self.added:
             text = ""
         if not text and not targets:
@@ -9347,13 +9466,13 @@ class _Acceptance:
         return Revision(proposal.id, text, project, targets)
 
 
-def _unfinished_acceptance(memory: Memory, inbox: Inbox) -> tuple[str, Facts] | None:
-    """The latest backup that was made for a proposal which still waits, with its facts."""
+def _unfinished_acceptance(memory: Memory, inbox: Inbox) -> _Unfinished | None:
+    """The latest backup that was made for a proposal which still waits."""
     place = memory.place(MEMORY_FILE)
     for version in islice(memory.folder.history.versions(place), 100):
         made_for = re.search(_REVIEW_BACKUP, version.id)
         if made_for and made_for[1] in inbox.waiting:
-            return version.id, Facts(text_of(read_bytes(version.path)))
+            return _Unfinished(version.id, Facts(text_of(read_bytes(version.path))))
     return None
 
 
@@ -9374,20 +9493,13 @@ def _accepted_entry(revision: Revision, inbox: Inbox, backup: str) -> str:
 def _accept(memory: Memory, change: Change, inbox: Inbox, decisions: Sequence[Decision], outcomes: _Outcomes) -> None:
     """Write the memory and the ledger."""
     unfinished = _unfinished_acceptance(memory, inbox)
-
-    def planned(old: bytes | None) -> _Acceptance:
-        acceptance = _Acceptance(memory, old, unfinished)
-        for decision in decisions:
-            acceptance.add(decision)
-        return acceptance
-
     present = memory.read(MEMORY_FILE)
-    plan = planned(present.data if present else None)
+    plan = _Acceptance(memory, present.data if present else None, decisions, unfinished)
 
     def edit(old: bytes | None) -> bytes:
         nonlocal plan
         if (old or b"") != plan.document.data:  # an editor has saved it meanwhile
-            plan = planned(old)
+            plan = _Acceptance(memory, old, decisions, unfinished)
         return revised(plan.document, plan.facts, plan.to_make).data
 
     entries = []
@@ -9395,7 +9507,8 @@ def _accept(memory: Memory, change: Change, inbox: Inbox, decisions: Sequence[De
         saved = memory.change_facts(change, f"review-{plan.to_make[0].id}", edit)
         entries = [_accepted_entry(revision, inbox, saved.version) for revision in plan.to_make]
         outcomes.remarks += [*saved.remarks, *size_warning(saved.new)]
-    entries += [_accepted_entry(revision, inbox, unfinished[0] if unfinished else "") for revision in plan.already_made]
+    earlier_backup = unfinished.version if unfinished else ""
+    entries += [_accepted_entry(revision, inbox, earlier_backup) for revision in plan.already_made]
     if entries:
         outcomes.remarks += memory.add_to_ledger(change, entries)
     outcomes.remarks += [f"The memory had it already ({proposal_id})." for proposal_id in plan.needless[:20]]
@@ -9417,11 +9530,11 @@ def _reject(inbox: Inbox, proposal: Proposal, outcomes: _Outcomes) -> None:
 def _still_open(decisions: Iterable[Decision], inbox: Inbox, outcomes: _Outcomes) -> list[Decision]:
     """The decisions on proposals that still are what the person saw, but for those that an accepted one supersedes."""
     valid: dict[str, Decision] = {}
-    shown = {proposal.id for proposal in inbox.pending}
+    not_superseded = {proposal.id for proposal in inbox.pending}
     for decision in decisions:
         seen = decision.proposal
         now = inbox.waiting.get(seen.id)
-        if now and now.fields == seen.fields and (seen.id in shown or decision.verdict in now.ticked):
+        if now and now.fields == seen.fields and (seen.id in not_superseded or decision.verdict in now.ticked):
             valid.setdefault(seen.id, decision)
         else:
             outcomes.refusals[seen.id] = Overtaken(
@@ -9436,7 +9549,7 @@ def _still_open(decisions: Iterable[Decision], inbox: Inbox, outcomes: _Outcomes
     ]
 
 
-def _brought_back_remarks(inbox: Inbox, statuses: Mapping[str, str]) -> list[str]:
+def _pending_again_remarks(inbox: Inbox, statuses: Mapping[str, str]) -> list[str]:
     rejected = (inbox.waiting[proposal_id] for proposal_id, status in statuses.items() if status == "rejected")
     older = (
         older
@@ -9463,7 +9576,7 @@ def carry_out(memory: Memory, decisions: Sequence[Decision], job: Job, *, wait: 
         for decision in decisions:
             if decision.verdict == "reject":
                 _reject(inbox, decision.proposal, outcomes)
-        outcomes.remarks += _brought_back_remarks(inbox, outcomes.statuses)
+        outcomes.remarks += _pending_again_remarks(inbox, outcomes.statuses)
         if outcomes.statuses or inbox.lagging():
             memory.write_inbox(change, statuses=outcomes.statuses)
             on_file = memory.decisions_on_file()
@@ -9482,11 +9595,10 @@ def carry_out_ticks(memory: Memory, job: Job, *, wait: bool = True) -> list[str]
         return [f"Ticked boxes in {INBOX_FILE} are waiting for a server that may write."]
     both = [proposal for proposal in ticked if len(proposal.ticked) > 1]
     remarks = [f"Both boxes of proposal {proposal.id} are ticked, so it stays pending." for proposal in both[:20]]
-    late = (entry for entry in inbox.entries if entry.is_own and entry.status in DECIDED and not entry.is_tangled)
-    remarks += [
-        f"Proposal {entry.id} {fault}" for entry in late if (fault := inbox.fault_of(entry))
-    ]  # it is about to move
-    decisions = [Decision(proposal, min(proposal.ticked)) for proposal in ticked if len(proposal.ticked) == 1]
+    # Decided entries are about to move to decided.md, so this is the last chance to speak of a tick in one.
+    decided = (entry for entry in inbox.entries if entry.is_own and entry.status in DECIDED and not entry.is_tangled)
+    remarks += [f"Proposal {entry.id} {fault}" for entry in decided if (fault := inbox.fault_of(entry))]
+    decisions = [Decision(proposal, box) for proposal in ticked if len(proposal.ticked) == 1 for box in proposal.ticked]
     if not (decisions or unfinished):
         return remarks
     try:
@@ -9502,29 +9614,32 @@ def carry_out_ticks(memory: Memory, job: Job, *, wait: bool = True) -> list[str]
 
 
 def notice_lost_proposals(memory: Memory) -> list[str]:
-    """Bring the journal up to date, and remark once on each proposal that has left the inbox undecided."""
+    """Bring the journal up to date, and remark once on each proposal that has left the inbox undecided.
+
+    The journal has a state and a text for each proposal: "pending"; "gone", with no decision; a decision, while only
+    the inbox shows it; and "closed", when nothing more need be remembered. Once all are closed it is cleared.
+    """
     known = memory.journal.read()  # before the inbox, so that what another server adds meanwhile is not taken for lost
     inbox = memory.inbox()
     if inbox.conflicts:
         return []
-    present = {entry.id for entry in inbox.entries if entry.status}  # a merge may leave only its top
+    was_pending = {proposal_id: text for proposal_id, (state, text) in known.items() if state == "pending"}
+    # A merge may leave only an entry's top, or put that over the status of another.
+    settled = {entry.id for entry in inbox.entries if entry.status not in ("", "pending") and not entry.is_tangled}
     on_file = memory.decisions_on_file() if known else {}
-    news = {
-        proposal.id: ("pending", proposal.text)
-        for proposal in inbox.waiting.values()
-        if proposal.is_own and known.get(proposal.id, ("",))[0] != "pending"
-    }
+    news = {}
+    for proposal in inbox.waiting.values():
+        if proposal.is_own and proposal.id not in was_pending:
+            news[proposal.id] = "pending", proposal.text
     lost = []
-    for proposal_id, (state, text) in known.items():
-        if state == "pending" and proposal_id not in inbox.waiting:
-            if proposal_id in present or proposal_id in on_file:
-                news[proposal_id] = (
-                    inbox.decided.get(proposal_id, "closed") if proposal_id not in on_file else "closed",
-                    "",
-                )
-            else:
-                news[proposal_id] = "gone", text
-                lost.append(proposal_id)
+    for proposal_id in filterfalse(inbox.waiting.__contains__, was_pending):
+        if proposal_id in on_file:
+            news[proposal_id] = "closed", ""
+        elif proposal_id in settled or proposal_id in inbox.decided:
+            news[proposal_id] = inbox.decided.get(proposal_id, "closed"), ""
+        else:
+            news[proposal_id] = "gone", was_pending[proposal_id]
+            lost.append(proposal_id)
     memory.journal.add(news)
     if known and not news and all(state == "closed" or key in on_file for key, (state, _) in known.items()):
         memory.journal.clear()
@@ -9588,7 +9703,8 @@ def restore_memory(memory: Memory, version: str, job: Job) -> Saved:
             kept = set(text_of(data).split("\n"))
             retired = " | ".join(line for line in text_of(saved.old).split("\n") if line not in kept)
             title = f"restored {version or 'the latest backup'}"
-            memory.add_to_ledger(change, [ledger_entry(title, [("retired", retired), ("backup", saved.version)])])
+            entry = ledger_entry(title, [("retired", retired), ("backup", saved.version)])
+            saved = saved._replace(remarks=[*saved.remarks, *memory.add_to_ledger(change, [entry])])
     return saved
 
 
@@ -11242,7 +11358,7 @@ def _search_remarks(indexer: Indexer, found: Found, search: Search) -> list[str]
     filters = search.filters
     remarks = [*spelling_remarks("note", found.respelled), weak_remark("note", found.unknown, search.wordings)]
     if found.faint:
-        remarks.append("No note has these words; the notes below only share characters with them.")
+        remarks.append("The notes below only share characters with these words.")
     if found.excluded:
         remarks.append(
             f"{found.excluded:,} more in files that Obsidian is set to exclude; a `path` to them searches those."
@@ -11396,7 +11512,7 @@ def read_file(
     a picture: the host's on a result (often 1 MB), memnook's budget, which shrinks large ones to previews, and the
     model's resolution. To see many well, read with include_images false, then read each image's path."""
     folder = call.folder
-    place, heading, _ = call.vault.find(path)
+    place, heading, *_ = call.vault.find(path)
     if version == "list":
         return _version_list(folder, place)
     most_bytes = MAX_IMAGE_BYTES if kind_of(place.name) is BITMAP else MAX_TEXT_BYTES
@@ -11483,7 +11599,7 @@ def _save_with_images(call: Call, place: Place, edit: Edit, sources: Sequence[st
         saved = save_note(folder, place, edit, call.job)
     except Exception:
         for image in stored:
-            folder.take_back(image)
+            folder.discard_new(image)
         raise
     return saved._replace(remarks=[*saved.remarks, *remarks])
 
@@ -11553,13 +11669,13 @@ def save_file(
         raise Refusal('`content` is required, unless you give `images` or mode "restore".')
     if content is None and mode == "overwrite":
         raise Refusal('Overwriting needs `content`. To add an image to a note, use mode "append".')
-    place, heading, template = call.vault.find(path)
+    place, heading, template, is_block = call.vault.find(path)
+    if is_block and mode in ("overwrite", "restore"):
+        raise Refusal('That names a block, and this would change the whole note. Use mode "replace" with `old_text`.')
     if not place.name or path.endswith(("/", "\\")):
         raise Refusal("The path names a folder. Add a file name, such as notes/plan.md.")
     if kind_of(place.name) is BITMAP and mode != "restore":
-        raise Refusal(
-            "`path` names the note, such as shots/login.md. Pictures go in `images`, and are stored beside it."
-        )
+        raise Refusal("`path` names the note, such as shots/login.md. Pictures go in `images`.")
     edit = Edit(mode, content or "", section or heading, old_text, expected_rev, version, replace_all, template)
     saved = _save_with_images(call, place, edit, images) if images else save_note(call.folder, place, edit, call.job)
     return _saved_reply(place, edit, saved)
@@ -11578,13 +11694,13 @@ def move_file(call: Call, *, path: str, to: str) -> Reply:
     plan = move_path(call.app.index, call.vault, [path, to], call.job)
     reply = Reply(f"Moved {printable_name(plan.source)} to {printable_name(plan.destination)}")
     outcomes = {
-        "Links were updated in": [relink.name for relink in plan.relinks],
-        "Links were left, for the user to update, in the gated": plan.gated,
-        "Links may be left in what could not be read or changed:": plan.unread,
+        "Links were updated in {}": [relink.name for relink in plan.relinks],
+        "Links were left in {} that only the user changes (gated)": plan.gated,
+        "Links may be left in {} that could not be read or changed": plan.unread,
     }
     for words, names in outcomes.items():
         if in_reach := [printable_name(name) for name in names if not call.folder.sandbox.is_private(name)]:
-            reply.add(f"{words} {counted(len(in_reach), 'file')}: {first_few(in_reach, 20)}")
+            reply.add(f"{words.format(counted(len(in_reach), 'file'))}: {first_few(in_reach, 20)}")
     if plan.files == [plan.source]:
         reply.add(*naming_remarks(Place(plan.destination, "")))
     return reply
@@ -11594,15 +11710,11 @@ def move_file(call: Call, *, path: str, to: str) -> Reply:
 def delete_file(call: Call, *, path: str) -> Reply:
     """Put a file away in history, from where save_file's mode restore brings it back. Call it only when the user
     agrees."""
-    place, heading, _ = call.vault.find(path)
-    if heading:
-        raise Refusal('That names a section. To take it out, use save_file with mode "replace".')
-    if not os.path.lexists(place.path):
-        raise call.folder.missing(place)
+    place = call.vault.whole_file(path)
     version, linking = delete_path(call.app.index, place, call.job)
     reply = Reply(f"Deleted {place}")
     if version:
-        reply.add(f'It is in history. To undo: save_file with mode "restore" and version "{version}".')
+        reply.add(f'It is in history. To undo: save_file "{place}" with mode "restore" and version "{version}".')
     if linking:
         reply.add(f"Still linking to it, in {counted(len(linking), 'file')}: {first_few(linking, 50)}")
     return reply
@@ -13753,7 +13865,7 @@ def review_command(app: App, options: Namespace) -> int:
     memory = app.memory
     by_name = options.accept or options.reject
     if by_name or not options.list:
-        app.folder.check_may_write(past_gate=True)
+        app.folder.check_may_write(authorised=True)
     memory.inbox()  # one that can't be read is an error here, not a remark
     remarks = [] if by_name or options.list else carry_out_ticks(memory, Job())
     notice_lost_proposals(memory)
@@ -14074,7 +14186,7 @@ def chosen_imports(paths: Sequence[str], *, yes: bool) -> list[str]:
 
 
 def import_command(app: App, options: Namespace) -> int:
-    app.folder.check_may_write(past_gate=True)
+    app.folder.check_may_write(authorised=True)
     importer = Importer(app.memory, options.project)
     words = options.words
     if not words:
@@ -14203,7 +14315,7 @@ def _ask_what_to_hide(folder: Folder) -> None:
     names = [name_below(name, folder.root) or name for name in names]
     lines = "".join(re.sub("^[#!]", r"\\\g<0>", name) + "\n" for name in names)
     place = Place(PRIVATE_LIST, os.path.realpath(os.path.join(folder.root, PRIVATE_LIST)))
-    with folder.writing(place, job=Job(), past_gate=True) as change:
+    with folder.writing(place, job=Job(), authorised=True) as change:
         change.update(place, lambda old: edited(Document(PRIVATE_LIST, old or b""), Edit("append", lines)).data)
     folder.begin()
     folder.scan.refresh()
@@ -14369,7 +14481,7 @@ class _Setup:
             return False
         for file in changed:
             backup = file.save()
-            say(f"  Written. The old file is {backup}" if backup else "  Written.")
+            say(f"  Written: {file.path}" + (f" (the old file is {backup})" if backup else ""))
         return True
 
     def try_out(self, config: HostConfig, folders: Mapping[str, str], hooks: Hooks | None) -> None:
@@ -14626,7 +14738,7 @@ def _try_every_tool(scratch: str) -> list[bool]:
         _passes(app, skill_list, "Brew tea"),
         _passes(app, memory_ledger, "Drinks tea daily"),
         _passes(app, memory_audit, "^0 findings"),
-        _passes(app, open_image, "^Refused: .* not a picture", path="茶.md"),  # a self-test opens no window
+        _passes(app, open_image, "^Refused: .* not a picture", path=MEMORY_FILE),  # a self-test opens no window
         _passes(app, open_containing_folder, "^Refused: .* outside", path=".."),
     ]
     app.index.close()
@@ -14694,7 +14806,7 @@ def _restore_command(app: App, options: Namespace) -> int:
     if place.name == MEMORY_FILE:
         saved = restore_memory(app.memory, version, Job())
     else:
-        saved = save_note(app.folder, place, Edit("restore", version=version), Job(), past_gate=True)
+        saved = save_note(app.folder, place, Edit("restore", version=version), Job(), authorised=True)
     say(f"Restored {place}. What it held before is version {saved.version}." if saved.version else f"Restored {place}.")
     return 0
 
@@ -14775,7 +14887,7 @@ def _argument_parser() -> ArgumentParser:
     option("--reject", nargs="+", action="extend", metavar="ID", help="review: reject these, or all")
     option("--source", default="", metavar="NAME", help="review: only the proposals from this source")
     option("--project", default="", metavar="NAME", help="context, import: the project")
-    option("--also", action="append", metavar="WORDS", help="search: another wording; up to five of these")
+    option("--also", action="append", metavar="WORDING", help="search: another wording; up to five of these")
     option("--limit", type=int, metavar="N", help="search, history: show at most N")
     option("--offset", type=int, metavar="N", help="search: skip N hits")
     return parser

@@ -115,7 +115,7 @@ GUARDS = {
     "server.Sandbox.check_may_copy = lambda *_: None": "revealed",
     "server.History.in_reach = lambda self, folder, _: self.files_in(folder)": "revealed",
     "server._check_movable = lambda *_: None": "by move_file",
-    "server.Folder.behind_gate = lambda *_: []": "the gate was passed",
+    "server.Folder.gated_among = lambda *_: []": "the gate was passed",
 }
 
 
