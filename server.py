@@ -2785,9 +2785,8 @@ def _component_rows(jpeg: Jpeg, coefficients: array[int], component: int, size: 
         return signed_lanes * jpeg.steps[part.step_table][index]
 
     rows = [_cosine_sums([in_every_block(row, column) for column in range(size)]) for row in range(size)]
-    samples = [
-        [_clamped(lanes, len(starts)) for lanes in _cosine_sums(column)] for column in zip(*rows)
-    ]  # by x, then y
+    # By x, then y.
+    samples = [[_clamped(lanes, len(starts)) for lanes in _cosine_sums(column)] for column in zip(*rows)]
     wide, tall = jpeg.frame.unit_shape
     stretch_across = wide // part.across  # colour is often stored at half the size
     stretch_down = tall // part.down
@@ -2823,9 +2822,8 @@ def jpeg_raster(jpeg: Jpeg, coefficients: array[int], size: int) -> Raster:
     if count == 1:
         planes *= 3
     elif not stored_as_rgb:
-        bands = map(
-            _ycc_to_rgb, *(split_every(plane, 1 << 16) for plane in planes)
-        )  # a band fits the processor's cache
+        in_bands = [split_every(plane, 1 << 16) for plane in planes]  # a band fits the processor's cache
+        bands = map(_ycc_to_rgb, *in_bands)
         planes = [b"".join(parts) for parts in zip(*bands)]
     return _upright(Raster(width, height, planes), jpeg.orientation)
 
@@ -3907,11 +3905,8 @@ class FolderScan:
             self.walk()
             return
         self.refresh()
-        if (
-            self.walks == walks
-            and not self.watcher.complete
-            and not all(map(self.has_same_symlinks, list(self.folders)))
-        ):
+        is_up_to_date = self.walks > walks or self.watcher.complete
+        if not is_up_to_date and not all(map(self.has_same_symlinks, list(self.folders))):
             self.walk()
 
     def folder_time(self, prefix: str) -> int:
@@ -4137,9 +4132,9 @@ def _next_version_time(latest_id: str) -> str:
 
 
 def _holds(version: Version, data: bytes | None) -> bool:
-    return (
-        data is not None and os.stat(version.path).st_size == len(data) and read_bytes(version.path, len(data)) == data
-    )
+    if data is None or os.stat(version.path).st_size != len(data):
+        return False
+    return read_bytes(version.path, len(data)) == data
 
 
 class History:
@@ -4188,9 +4183,8 @@ class History:
         names = [name for name in names_in(old_folder) if re.match(_VERSION_ID, name) or name.endswith(_NEW_NOTE)]
         if names and old_folder != new_folder:
             make_folders(new_folder)
-            for name in sorted(
-                names, key=lambda name: not name.endswith(_NEW_NOTE)
-            ):  # no version goes before its limit
+            # The markers go first, so that no version arrives without the one that hides it.
+            for name in sorted(names, key=lambda name: not name.endswith(_NEW_NOTE)):
                 patiently(partial(os.replace, os.path.join(old_folder, name), os.path.join(new_folder, name)))
             flush_folder(new_folder)
             with suppress(OSError):
@@ -4221,10 +4215,8 @@ class History:
     def versions(self, place: Place) -> Iterator[Version]:
         """Newest first. Each is looked at only when it is asked for, so that a long history slows no save."""
         folder = self.folder_of(self.sandbox.real_name(place))
-        found: Iterable[Version]
-        found = (
-            Version(name[:_VERSION_ID_CHARS], os.path.join(folder, name)) for name in self.in_reach(folder, place.path)
-        )
+        names = self.in_reach(folder, place.path)
+        found: Iterable[Version] = (Version(name[:_VERSION_ID_CHARS], os.path.join(folder, name)) for name in names)
         if place.name == MEMORY_FILE:
             top = self.sandbox.locate(BACKUPS).path
             backups = [Version(name, os.path.join(top, name, MEMORY_FILE)) for name in names_in(top)]
@@ -5659,10 +5651,9 @@ class Draft:
 
     @property
     def full(self) -> bool:
-        terms = len(self.terms) + 8 * len(self.words)
-        return (
-            self.texts >= _MOST_DRAFT_TEXTS or self.occurrences > _MOST_DRAFT_OCCURRENCES or terms > _MOST_DRAFT_TERMS
-        )
+        if self.texts >= _MOST_DRAFT_TEXTS or self.occurrences > _MOST_DRAFT_OCCURRENCES:
+            return True
+        return len(self.terms) + 8 * len(self.words) > _MOST_DRAFT_TERMS  # a word makes about eight terms
 
     def add(self, text: str, label: str = "", linked: Iterable[str] = ()) -> int:
         """Take in one text, and return its length."""
@@ -5822,9 +5813,8 @@ class Corpus:
         for term in terms:
             frequencies = self.recent.pop(term, _NOWHERE)  # it is put back last
             if term in postings:
-                saturation = (
-                    _NO_SATURATION if term.startswith(LABEL) else _SATURATION
-                )  # a name counts alike in any note
+                # A name counts alike in any note.
+                saturation = _NO_SATURATION if term.startswith(LABEL) else _SATURATION
                 frequencies = self.saturate(postings[term], saturation)
             self.recent[term] = frequencies
         found = {term: self.recent[term] for term in terms if self.recent[term].texts}
@@ -6087,9 +6077,8 @@ def _merged(rankings: Sequence[Ranking]) -> Ranking:
         matching |= ranking.matching
         for term, value in ranking.worth.items():
             worth[term] += value
-    return Ranking(
-        matching, scores, dict(worth), faint=False, fits=[fit for ranking in rankings for fit in ranking.fits]
-    )
+    fits = [fit for ranking in rankings for fit in ranking.fits]
+    return Ranking(matching, scores, dict(worth), faint=False, fits=fits)
 
 
 def rank(corpus: Corpus, wordings: Sequence[Query]) -> Ranking:
@@ -6453,9 +6442,8 @@ class Segment:
         buckets: list[dict[str, bytes]] = [{} for _ in range(self.buckets)]
         for term, data in postings.items():
             buckets[self.bucket(term) - 1][term] = data
-        rows = [
-            (entry.name, tuple(entry.stamp), *entry[2:]) for entry in self.entries
-        ]  # marshal takes only plain tuples
+        # Marshal takes only plain tuples.
+        rows = [(entry.name, tuple(entry.stamp), *entry[2:]) for entry in self.entries]
         saved = False
         for _ in range(2):  # the first failure clears a damaged file away
             with suppress(CacheLost):
@@ -6980,10 +6968,10 @@ class Filters:
             return False
         if any(self.days) and not _is_in_range(_day_of(entry, stamp), self.days):
             return False
-        if any(self.modified) and not _is_in_range(
-            local_time(stamp.modified / 1e9, "%Y-%m-%dT%H:%M:%S"), self.modified
-        ):
-            return False
+        if any(self.modified):
+            modified = local_time(stamp.modified / 1e9, "%Y-%m-%dT%H:%M:%S")
+            if not _is_in_range(modified, self.modified):
+                return False
         return self.admit_name(entry.name)
 
 
@@ -7030,11 +7018,9 @@ class Search:
         entries = indexer.row.entries
         ranking = rank(indexer.row.corpus, self.wordings)
         admitted = self.admitted(indexer, ranking.matches if self.by_words else list(indexer.row.numbers.values()))
-        numbers = (
-            [number for number in admitted if not self.is_excluded(entries[number].name)]
-            if self.exclusions
-            else admitted
-        )
+        numbers = admitted
+        if self.exclusions:
+            numbers = [number for number in admitted if not self.is_excluded(entries[number].name)]
         excluded = len(admitted) - len(numbers)
         ordered = self.in_order(indexer, numbers, ranking, needed=max(page.stop, WEIGHED_FOR_FIT))
         faint = self.by_words and ranking.faint and bool(numbers)
@@ -7120,9 +7106,8 @@ class Search:
         elif self.passages > 1:
             places = matching_lines(text, needles)
         day = _day_of(entry, indexer.scan.files[entry.name])
-        return Hit(
-            entry.name, day, text, position, score + _PASSAGE_SHARE * passage_score, places if self.passages > 1 else ()
-        )
+        score += _PASSAGE_SHARE * passage_score
+        return Hit(entry.name, day, text, position, score, places if self.passages > 1 else ())
 
 
 def _best_first(indexer: Indexer, numbers: list[int], scores: Sequence[int], needed: int) -> list[int]:
@@ -7305,9 +7290,8 @@ def _reading_of(names: NameTable, note: str, link: Link) -> _Reading | None:
     spellings = [spelling for spelling in spellings_of(link) if folded_name(last_part(spelling)) == last_part(folded)]
     for spelling in spellings:
         is_by_name = link.kind == "wiki" and "/" not in spelling
-        is_from_top = (
-            spelling.startswith("/") or link.kind == "canvas" or (link.kind == "wiki" and not spelling.startswith("."))
-        )
+        is_plain_wikilink = link.kind == "wiki" and not spelling.startswith(".")
+        is_from_top = spelling.startswith("/") or link.kind == "canvas" or is_plain_wikilink
         if not is_from_top and folded_name(joined(parent_of(note), spelling)) == folded:
             return _Reading(target, "relative", spelling)
         if not is_by_name and folded_name(joined("", spelling)) == folded:
@@ -7494,9 +7478,8 @@ class Relinker:
         note_moves = self.move.name_after(note) != note
         changes = {}
         for identity, link in {_link_identity(text, link): link for link in links_of(note, text)}.items():
-            is_affected = note_moves or not self.keys.isdisjoint(
-                link_keys([link._replace(target=link.target.rstrip("/"))])
-            )
+            keys = link_keys([link._replace(target=link.target.rstrip("/"))])
+            is_affected = note_moves or not self.keys.isdisjoint(keys)
             new = self.new_target(note, link, _opening_of(text, link)) if is_affected else None
             if new is not None and new != link.target + link.fragment:
                 changes[identity] = new
@@ -7563,11 +7546,14 @@ def _plan_place(folder: Folder, move: Move) -> Place:
     return Place(name, path)
 
 
-def _real_place(folder: Folder, place: Place) -> Place:
+def _movable_place(folder: Folder, place: Place) -> Place:
     """With any linked folder above it resolved. A link itself could not come back, so it is refused."""
-    parent = folder.sandbox.locate_name(parent_of(place.name))
+    folder.check_may_write()
     if not place.name:
         raise Refusal("The notes folder itself stays where it is. Name something in it.")
+    _check_not_gated(folder, [place])
+    folder.check_may_write(place)
+    parent = folder.sandbox.locate_name(parent_of(place.name))
     if os.path.islink(os.path.join(parent.path, last_part(place.name))) or os.path.dirname(place.path) != parent.path:
         raise Refusal(f"{place} is a symbolic link, which only the user moves or deletes. Nothing was changed.")
     return Place(folder.sandbox.real_name(place), place.path)
@@ -7588,21 +7574,27 @@ def _contents_of(folder: Folder, place: Place) -> list[str]:
     return names
 
 
+def _check_not_gated(folder: Folder, places: Sequence[Place]) -> None:
+    """As the door will check, but with advice that suits a move."""
+    if gated := folder.gated_among(places):
+        raise Refusal(
+            f"{gated[0]} is part of the memory or of a host's instructions, which only the user changes. "
+            "Ask the user to move or delete it."
+        )
+
+
 def _check_movable(folder: Folder, move: Move, names: Sequence[str]) -> None:
     """The gate and privacy hold at both ends, for all that moves."""
     sandbox = folder.sandbox
     for name in names:
         is_file = os.path.isfile(os.path.join(folder.root, name))
-        if sandbox.privacy.hides(name, is_file=is_file) or sandbox.privacy.hides(
-            move.name_after(name), is_file=is_file
-        ):
+        if any(sandbox.privacy.hides(end, is_file=is_file) for end in (name, move.name_after(name))):
             raise Refusal("That would move something into or out of what the user keeps private. Nothing was moved.")
     both_ends = [each for name in names for each in (name, move.name_after(name))]
-    folder.check_gate(Place(name, os.path.join(folder.root, *name.split("/"))) for name in both_ends)
+    _check_not_gated(folder, [Place(name, os.path.join(folder.root, *name.split("/"))) for name in both_ends])
     linked = [*folder.scan.symlinks, *folder.scan.symlinks.values()]
-    if any(is_within(name, {move.source}) for name in linked) or any(
-        os.path.islink(f"{folder.root}/{name}") for name in names
-    ):
+    holds_a_link = any(os.path.islink(f"{folder.root}/{name}") for name in names)
+    if holds_a_link or any(is_within(name, {move.source}) for name in linked):
         raise Refusal("A symbolic link lies in it or leads into it, and would break. Only the user can move it.")
 
 
@@ -7620,19 +7612,16 @@ def _destination_for(vault: Vault, source: Place, typed: str) -> Place:
         takes_it_in = not is_folder or typed.endswith("/") or not found.name
     else:
         takes_it_in = not is_folder and typed.endswith("/")
+    has_ending = re.fullmatch(r"[a-z][a-z\d]{0,7}", file_type(typed))  # "v1.2" has none
     if takes_it_in:
         typed = f"./{found.name}/{last_part(source.name)}"
-    elif (
-        not is_folder and kind_of(source.name) is MARKDOWN and not re.fullmatch(r"[a-z][a-z\d]{0,7}", file_type(typed))
-    ):
+    elif not is_folder and kind_of(source.name) is MARKDOWN and not has_ending:
         typed += ".md"
     found = sandbox.locate(typed, any_case=True)
     new_name = last_part(typed.rstrip("/"))
-    if (
-        found.path == source.path
-        and new_name != last_part(source.name)
-        and folded_name(new_name) == folded_name(last_part(source.name))
-    ):
+    old_name = last_part(source.name)
+    changes_only_case = new_name != old_name and folded_name(new_name) == folded_name(old_name)
+    if changes_only_case and found.path == source.path:
         return Place(joined(parent_of(source.name), new_name), os.path.join(os.path.dirname(source.path), new_name))
     if os.path.lexists(found.path) or os.path.lexists(os.path.join(sandbox.root, found.name)):
         or_into = ", or end it in / to move into it" if os.path.isdir(found.path) else ""
@@ -7681,9 +7670,8 @@ def _plan_move(index: Index, asked: list[str], move: Move, names: Sequence[str],
         if place.name not in gated:
             try:
                 check_writable(place.path)
-                relinks.append(
-                    _Relink(move.name_after(place.name), changes, digest(relinked(document, place.name, changes).data))
-                )
+                rev_after = digest(relinked(document, place.name, changes).data)
+                relinks.append(_Relink(move.name_after(place.name), changes, rev_after))
             except Refusal:
                 unread.append(place.name)
     files = [name for name in names if not is_hidden(name) and os.path.isfile(os.path.join(folder.root, name))]
@@ -7698,12 +7686,11 @@ def _unfinished_plan(vault: Vault, asked: list[str]) -> _Plan | None:
         with suppress(Refusal, ValueError, TypeError):
             plan = _Plan(*json.loads(read_bytes(os.path.join(plans, name)) or b""))
             source, destination = map(folder.sandbox.locate_name, plan.move)
-            has_moved = os.path.lexists(destination.path) and (
-                not os.path.lexists(source.path) or os.path.samefile(source.path, destination.path)
-            )
-            if has_moved and (
-                plan.asked == asked or [folder.sandbox.locate(typed) for typed in asked] == [source, destination]
-            ):
+            if not os.path.lexists(destination.path):
+                continue
+            if os.path.lexists(source.path) and not os.path.samefile(source.path, destination.path):
+                continue
+            if plan.asked == asked or [folder.sandbox.locate(typed) for typed in asked] == [source, destination]:
                 return plan._replace(relinks=[_Relink(*relink) for relink in plan.relinks])
     return None
 
@@ -7753,8 +7740,7 @@ def move_path(index: Index, vault: Vault, asked: list[str], job: Job) -> _Plan:
     folder = index.folder
     if not (plan := _unfinished_plan(vault, asked)):
         named = vault.whole_file(asked[0])
-        folder.check_may_write(*[named] if named.name else [])
-        source = _real_place(folder, named)
+        source = _movable_place(folder, named)
         destination = _destination_for(vault, source, asked[1])
         move = Move(source.name, destination.name)
         names = [source.name, *_contents_of(folder, source)]
@@ -7789,8 +7775,7 @@ def _notes_linking_to(index: Index, name: str, job: Job) -> list[str]:
 def delete_path(index: Index, named: Place, job: Job) -> tuple[str, list[str]]:
     """Put a file or an empty folder away. Returns the file's version, and the notes that still link to it."""
     folder = index.folder
-    folder.check_may_write(*[named] if named.name else [])
-    place = _real_place(folder, named)
+    place = _movable_place(folder, named)
     if os.path.isdir(place.path):
         with folder.writing(place, job=job) as change:
             if names_in(place.path):
@@ -9304,10 +9289,9 @@ def similar_to(memory: Memory, text: str, project: str) -> list[str]:
     texts = [each.text for each in known]
     likeness = memory.derive("likeness", texts, partial(Likeness, texts)) if pending else facts.likeness
     alike = (known[number] for number in likeness.nearest(text))
+    in_scope = (each for each in alike if not facts.is_of_another_project(each.project, project))
     lines = []
-    for similar in islice(
-        (each for each in alike if not facts.is_of_another_project(each.project, project)), MOST_SIMILAR
-    ):
+    for similar in islice(in_scope, MOST_SIMILAR):
         remarks = [f"project {similar.project}"] if similar.project else []
         if isinstance(similar, Proposal):
             remarks.append("pending, unreviewed")
@@ -9550,14 +9534,10 @@ def _still_open(decisions: Iterable[Decision], inbox: Inbox, outcomes: _Outcomes
 
 
 def _pending_again_remarks(inbox: Inbox, statuses: Mapping[str, str]) -> list[str]:
-    rejected = (inbox.waiting[proposal_id] for proposal_id, status in statuses.items() if status == "rejected")
-    older = (
-        older
-        for proposal in rejected
-        for older in proposal.supersedes
-        if older in inbox.waiting and older not in statuses
-    )
-    return [f"Proposal {proposal_id}, whose place it had taken, is pending again." for proposal_id in older]
+    rejected = [inbox.waiting[proposal_id] for proposal_id, status in statuses.items() if status == "rejected"]
+    replaced = [older for proposal in rejected for older in proposal.supersedes]
+    returning = [older for older in replaced if older in inbox.waiting and older not in statuses]
+    return [f"Proposal {proposal_id}, whose place it had taken, is pending again." for proposal_id in returning]
 
 
 def carry_out(memory: Memory, decisions: Sequence[Decision], job: Job, *, wait: bool = True) -> _Outcomes:
@@ -10333,9 +10313,8 @@ def clipboard_image(sandbox: Sandbox) -> bytes:
 def is_application(folder: str) -> bool:
     """Whether opening a folder would run something."""
     is_shell_object = re.search(r"\.\{[^/\\]*\}$", folder)  # on Windows, a name that ends in a class id
-    return (
-        bool(is_shell_object) or file_type(folder) in _BUNDLE_TYPES or os.path.exists(f"{folder}/Contents/Info.plist")
-    )
+    is_bundle = file_type(folder) in _BUNDLE_TYPES or os.path.exists(f"{folder}/Contents/Info.plist")
+    return bool(is_shell_object) or is_bundle
 
 
 def _opening_command(path: str, *, select: bool) -> list[str]:
@@ -11614,9 +11593,8 @@ def _saved_reply(place: Place, edit: Edit, saved: Saved) -> Reply:
     done = "Restored" if edit.mode == "restore" else "Saved"
     if saved.old == saved.new:
         done = "Unchanged:"
-    is_too_large_for_a_rev = (
-        edit.mode == "restore" and not saved.new and saved.old is None and os.path.getsize(place.path)
-    )
+    was_missing = edit.mode == "restore" and saved.old is None
+    is_too_large_for_a_rev = was_missing and not saved.new and os.path.getsize(place.path) > 0
     reply = Reply(f"{done} {place}" if is_too_large_for_a_rev else f"{done} {place} · rev {digest(saved.new)}")
     if edit.replace_all:
         reply.add(f"Replaced {counted(len(replacements(Document(str(place), saved.old or b''), edit)), 'occurrence')}.")
@@ -13419,9 +13397,8 @@ def _hook_answer(style: HookStyle, event: object, text: str) -> dict[str, object
     usual: dict[str, object] = {"hookSpecificOutput": {"hookEventName": "SessionStart", "additionalContext": text}}
     if not style.answer_key:
         return usual
-    is_vscode = (
-        style is COPILOT_HOOK and isinstance(event, dict) and {"hook_event_name", "hookEventName"} & event.keys()
-    )
+    names_its_event = isinstance(event, dict) and ("hook_event_name" in event or "hookEventName" in event)
+    is_vscode = style is COPILOT_HOOK and names_its_event
     return {style.answer_key: text, **usual} if is_vscode else {style.answer_key: text}
 
 
@@ -13950,9 +13927,8 @@ def _runs_of_lines(text: str) -> Iterator[list[Fact]]:
             continue
         last = run[-1] if run else None
         in_table = fact.text.startswith("|")
-        is_near = last and fact.line - last.line <= (
-            2 if in_table and len(run) == 1 else 1
-        )  # a rule parts head and body
+        step = 2 if in_table and len(run) == 1 else 1  # a rule parts a table's head and body
+        is_near = last and fact.line - last.line <= step
         has_bullet = any(re.match(BULLET, each.source) for each in [*run[-1:], fact])
         if last and (has_bullet or not is_near or last.text.startswith("|") != in_table):
             yield run
@@ -14110,9 +14086,8 @@ class Importer:
             label = f"~/{below_home}" if below_home else path
             project = _project_of_file(path, self.memory)
         text = Document(label, data).text
-        if word == "-" and (
-            fenced := re.fullmatch(r"(?s)\s*(```+)[^\n]*(\n.*\n)\1\s*", text)
-        ):  # as a chat gives a list
+        fenced = re.fullmatch(r"(?s)\s*(```+)[^\n]*(\n.*\n)\1\s*", text) if word == "-" else None
+        if fenced:  # as a chat gives a list
             text = fenced[2]
         if file_type(word) in ("jsonl", "json") or re.match(r'\s*\{\s*"', text):
             return label, _harvest_graph(text), project

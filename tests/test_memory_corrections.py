@@ -208,3 +208,12 @@ def test_what_was_retired_before_is_queued_with_that_decision(client, root, how)
 def test_the_name_of_a_design_token_is_no_secret(client):
     propose(client, "Design token: color-primary-500")
     assert "secret" in client.refusal("memory_propose", text="Deploy token: c0lorpr1mary500x9")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_accepted_fact_stays_when_its_duplicate_is_retired_in_the_same_review(client, cli, root, order):
+    keys = [propose(client, "Lives in Oslo")]
+    write(root, {"MEMORY.md": MEMORY + "- Lives in Oslo\n"})
+    keys.append(propose(client, "Works in Bergen", replaces="Lives in Oslo"))
+    assert cli("review", "--accept", *keys[::order]).returncode == 0
+    assert read(root).count("Lives in Oslo") == 1 and "Works in Bergen" in read(root)
