@@ -132,6 +132,8 @@ def test_history_follows_the_note(client, root, path, to, new):
         ("n/a.md", "n/A.md", "n/A.md"),
         ("n/a.md", "Dr. Plum", "Dr. Plum.md"),
         ("n/a.md", "Plan v1.2", "Plan v1.2.md"),
+        ("n/a.md", "Vue.js", "Vue.js.md"),
+        ("n/a.md", "a.txt", "a.txt"),
         ("n", "m/", "m/n/a.md"),
         ("n/", "k/", "k/a.md"),
         ("n", "N", "N/a.md"),
@@ -141,6 +143,12 @@ def test_the_destination_is_read_as_people_write_it(client, root, path, to, new)
     write(root, {"n/a.md": "x", "m/z.md": "z"})
     client.call("move_file", path=path, to=to)
     assert notes(root) == {new: b"x", "m/z.md": b"z"}
+
+
+def test_an_attachment_keeps_its_ending(client, root):
+    write(root, {"scan.pdf": "x"})
+    client.call("move_file", path="scan.pdf", to="lease")
+    assert notes(root) == {"lease.pdf": b"x"}
 
 
 REFUSED = {
