@@ -68,7 +68,19 @@ def test_what_is_gated_or_could_not_come_back_stays(client, root):
     (root / "skills/empty").mkdir()
     os.mkfifo(root / "pipe")
     before = snapshot(root), sorted(root.rglob("*"))
-    for path in [*gated, "skills/empty", "n", "h", ".", "link.md", "pipe", "why?.md", "[[a#Part]]", "../home"]:
+    for path in [
+        *gated,
+        "skills/empty",
+        "n",
+        "h",
+        ".",
+        "link.md",
+        "pipe",
+        "why?.md",
+        "[[a#Part]]",
+        "[[a#^b]]",
+        "../home",
+    ]:
         client.refusal("delete_file", path=path)
     assert (snapshot(root), sorted(root.rglob("*"))) == before
 
