@@ -3431,7 +3431,7 @@ CONFLICT_COPY = r"""(?xi)
     | 冲突副本 | [(（_-]冲突文件
     | - (?: DESKTOP | LAPTOP ) - \w{7}          # OneDrive adds the computer's name
 """
-_MEMORY_FILE_VARIANT = r"(?:MEMORY|AGENTS|memory/inbox)(?P<addition>[ ._(（-][^/]*)\.md"
+MEMORY_FILE_VARIANT = r"(?:MEMORY|AGENTS|memory/inbox)(?P<addition>[ ._(（-][^/]*)\.md"
 _NUMBERED_COPY = r" \d\d?| ?[(（]\d\d?[)）]"  # as iCloud and Google Drive name it
 
 NOT_ON_WINDOWS = r"""(?xi)
@@ -3474,7 +3474,7 @@ def is_hidden(name: str) -> bool:
 
 def is_memory_copy(name: str) -> bool:
     """Whether a file is what a sync conflict has left of MEMORY.md, AGENTS.md or the inbox."""
-    found = name.startswith(("MEMORY", "AGENTS", "memory/inbox")) and re.fullmatch(_MEMORY_FILE_VARIANT, name)
+    found = name.startswith(("MEMORY", "AGENTS", "memory/inbox")) and re.fullmatch(MEMORY_FILE_VARIANT, name)
     if not found:
         return False
     return bool(re.search(CONFLICT_COPY, found["addition"]) or re.fullmatch(_NUMBERED_COPY, found["addition"]))
@@ -4632,8 +4632,8 @@ class Change:
         if len(new) > MAX_TEXT_BYTES:
             raise Refusal(f"{place} would pass the limit of {MAX_TEXT_BYTES >> 20} MB. Start a new file.")
         if old is None:
-            former = self.history.latest(place) if keep else None  # a deleted note gets its permissions back
-            # First, so that no crash leaves an older note's versions open under the new one's name.
+            former = self.history.latest(place)  # a deleted note gets its permissions back
+            # First, so that no crash lets the new note inherit the versions of one that was moved somewhere private.
             self.history.note_arrival(self.scan.sandbox.real_name(place), is_same_note=False)
             write_file(place.path, new, like=former.path if former else "")
             return Saved(old, new)
@@ -4725,24 +4725,32 @@ class Folder:
             return Deleted(f"{message} It has earlier versions.")
         return Missing(message)
 
-    def hard_links(self, place: Place) -> list[str]:
-        """Every name of a file that has more than one."""
-        if not os.path.isfile(place.path) or (status := os.stat(place.path)).st_nlink < 2:
-            return []
+    def hard_links(self, places: Iterable[Place]) -> dict[Place, list[str]]:
+        """For those files that have more than one name, every name in the folder."""
+        inodes = {}
+        for place in places:
+            if os.path.isfile(place.path) and (status := os.stat(place.path)).st_nlink > 1:
+                inodes[place] = status.st_ino
+        if not inodes:
+            return {}
         self.scan.walk()
-        names = []
+        names = defaultdict(list)
         for prefix in self.scan.folders:
             with suppress(OSError), folder_entries(os.path.join(self.root, prefix)) as entries:
-                names += [prefix + entry.name for entry in entries if entry.inode() == status.st_ino]
-        return names
+                for entry in entries:
+                    names[entry.inode()].append(prefix + entry.name)
+        return {place: names[inode] for place, inode in inodes.items()}
 
-    def gated_among(self, places: Iterable[Place]) -> list[Place]:
+    def gated_among(self, places: Collection[Place]) -> list[Place]:
         """Those that are, or under any other name lead to, a file that steers every chat."""
         self.scan.refresh_symlinks()
         linked_from_gated = behind_gated_links(self.scan.symlinks)
+        hard_links = self.hard_links(places)
         gated = []
         for place in places:
-            names = [place.name, self.sandbox.real_name(place), *self.hard_links(place)]
+            names = [place.name, self.sandbox.real_name(place), *hard_links.get(place, ())]
+            if re.fullmatch(MEMORY_FILE_VARIANT, place.name, re.IGNORECASE):  # most disks ignore the case
+                names += [copy for copy in self.sandbox.memory_copies() if copy.casefold() == place.name.casefold()]
             is_this_program = place.path == os.path.realpath(__file__)
             if is_this_program or any(
                 is_gated(name) or is_within(name.casefold(), linked_from_gated) for name in names
@@ -4750,7 +4758,7 @@ class Folder:
                 gated.append(place)
         return gated
 
-    def check_gate(self, places: Iterable[Place]) -> None:
+    def check_gate(self, places: Collection[Place]) -> None:
         if gated := self.gated_among(places):
             raise Gated(
                 f"{gated[0]} is part of the memory or of a host's instructions, which only the user changes. "
@@ -7260,6 +7268,7 @@ class Diagnosis:
 # What a link must say after a move, to point at the same file in the same style.
 
 _NOT_IN_ADDRESS = '[#%?()<>"`]'
+_NOT_IN_PLAIN_YAML = r" #|: |^[#\[{&*@!%|>`'\"]"
 
 
 class Move(NamedTuple):
@@ -7379,6 +7388,12 @@ def _written_like(link: Link, opening: str, path: str, reading: _Reading) -> str
     return re.sub("'+", lambda run: "''", written) if opening == "'" else written
 
 
+def _can_hold(link: Link, opening: str, written: str) -> bool:
+    if link.kind == "field" and not opening:
+        return not re.search(_NOT_IN_PLAIN_YAML, written)
+    return link.kind != "wiki" or not re.search(NOT_IN_WIKILINK, written)
+
+
 class Relinker:
     """Works out the new links for one move, from the names that are affected: those that move, and their namesakes."""
 
@@ -7465,9 +7480,8 @@ class Relinker:
             written = _written_like(link, opening, path, reading)
             rewritten = link._replace(target=written, fragment=fragment)
             self.learn_namesakes(rewritten)
-            is_valid = link.kind != "wiki" or not re.search(NOT_IN_WIKILINK, written)
             is_clear = not re.match(REMOTE, written) and _candidates_for(self.after, new_note, rewritten) == {target}
-            if is_valid and is_clear:
+            if is_clear and _can_hold(link, opening, written):
                 return written + fragment
         raise Refusal(
             f"A link in {printable_name(note)} could not name the new path. Nothing was moved. Choose another."
@@ -7531,7 +7545,7 @@ class _Plan(NamedTuple):
     files: list[str]  # that move, by their names before
     relinks: list[_Relink]
     gated: list[str]  # notes whose links can't be changed, by their names after
-    unread: list[str]
+    unread: list[str]  # notes and folders that could not be read, or not written
 
     @property
     def move(self) -> Move:
@@ -7598,8 +7612,17 @@ def _check_movable(folder: Folder, move: Move, names: Sequence[str]) -> None:
         raise Refusal("A symbolic link lies in it or leads into it, and would break. Only the user can move it.")
 
 
+def _would_lose_ending(name: str, new_name: str) -> bool:
+    """For a note, "v1.2" and "Node.js" are titles. But "a.js" may well become "a.ts"."""
+    if not file_type(name):
+        return False
+    if not file_type(new_name):
+        return True
+    return kind_of(name) is not CODE_OR_DATA and kind_of(new_name) is CODE_OR_DATA
+
+
 def _destination_for(vault: Vault, source: Place, typed: str) -> Place:
-    """A name that ends in "/", or a folder that exists, takes a file in. A note keeps its ".md"."""
+    """A name that ends in "/", or a folder that exists, takes a file in. A file keeps its ending, such as ".md"."""
     sandbox = vault.sandbox
     typed = typed.strip().replace("\\", "/")
     is_folder = os.path.isdir(source.path)
@@ -7612,11 +7635,10 @@ def _destination_for(vault: Vault, source: Place, typed: str) -> Place:
         takes_it_in = not is_folder or typed.endswith("/") or not found.name
     else:
         takes_it_in = not is_folder and typed.endswith("/")
-    has_ending = re.fullmatch(r"[a-z][a-z\d]{0,7}", file_type(typed))  # "v1.2" has none
     if takes_it_in:
         typed = f"./{found.name}/{last_part(source.name)}"
-    elif not is_folder and kind_of(source.name) is MARKDOWN and not has_ending:
-        typed += ".md"
+    elif not is_folder and _would_lose_ending(source.name, typed):
+        typed += "." + source.name.rpartition(".")[2]
     found = sandbox.locate(typed, any_case=True)
     new_name = last_part(typed.rstrip("/"))
     old_name = last_part(source.name)
@@ -7678,6 +7700,18 @@ def _plan_move(index: Index, asked: list[str], move: Move, names: Sequence[str],
     return _Plan(asked, *move, files, relinks, gated, [move.name_after(name) for name in unread])
 
 
+def _has_arrived(move: Move, destination: Place) -> bool:
+    """Where only the case of a name changes, some disks answer to both names all along."""
+    if folded_name(move.source) != folded_name(move.destination):
+        return os.path.lexists(destination.path)
+    names = map(normal_name, names_in(os.path.dirname(destination.path)))
+    return normal_name(last_part(move.destination)) in names
+
+
+def _is_one_file(first: Place, second: Place) -> bool:
+    return os.path.exists(first.path) and os.path.samefile(first.path, second.path)
+
+
 def _unfinished_plan(vault: Vault, asked: list[str]) -> _Plan | None:
     """The plan for the same move, if the file itself has moved but the rest may not be done."""
     folder = vault.folder
@@ -7686,9 +7720,9 @@ def _unfinished_plan(vault: Vault, asked: list[str]) -> _Plan | None:
         with suppress(Refusal, ValueError, TypeError):
             plan = _Plan(*json.loads(read_bytes(os.path.join(plans, name)) or b""))
             source, destination = map(folder.sandbox.locate_name, plan.move)
-            if not os.path.lexists(destination.path):
+            if not _has_arrived(plan.move, destination):
                 continue
-            if os.path.lexists(source.path) and not os.path.samefile(source.path, destination.path):
+            if os.path.lexists(source.path) and not _is_one_file(source, destination):
                 continue
             if plan.asked == asked or [folder.sandbox.locate(typed) for typed in asked] == [source, destination]:
                 return plan._replace(relinks=[_Relink(*relink) for relink in plan.relinks])
@@ -7699,7 +7733,7 @@ def _apply_relinks(folder: Folder, relinks: Iterable[_Relink]) -> None:
     """A folder at a time, since a process can hold only so many locks. Once a file has moved, nothing cancels this."""
     by_folder = defaultdict(list)
     for relink in relinks:
-        with suppress(Private):
+        with suppress(Private):  # made private since the plan was written
             by_folder[parent_of(relink.name)].append((folder.sandbox.locate_name(relink.name), relink))
 
     def edit(relink: _Relink, old: bytes | None) -> bytes:
@@ -7720,7 +7754,7 @@ def _finish_move(folder: Folder, plan: _Plan) -> None:
     source, destination = map(folder.sandbox.locate_name, plan.move)
     try:
         with folder.writing(source, destination, job=Job()) as change:
-            if plan.source.casefold() != plan.destination.casefold() and os.path.lexists(source.path):
+            if plan.source.casefold() != plan.destination.casefold() and _is_one_file(source, destination):
                 change.move(source, destination)  # a crash has left it under both names
             for name in plan.files:
                 folder.history.follow(name, plan.move.name_after(name))
@@ -7757,7 +7791,7 @@ def move_path(index: Index, vault: Vault, asked: list[str], job: Job) -> _Plan:
                         folder.history.note_arrival(move.name_after(name), is_same_note=False)
                 change.move(source, destination)
         finally:
-            if os.path.lexists(source.path) and not os.path.lexists(destination.path):  # it has not begun
+            if os.path.lexists(source.path) and not _has_arrived(move, destination):
                 folder.discard_new(record)
     _finish_move(folder, plan)
     return plan
@@ -8523,14 +8557,16 @@ def ledger_entries(text: str) -> list[str]:
 # The format of memory/inbox.md: our entries and other programs'.
 #
 # Every entry has the same lines for its status and its boxes, so a merge could take a tick from one entry to another.
-# In ours, each of those lines therefore touches one that names the entry. A merge that would move it then conflicts,
-# and however the conflict is resolved, the *seal* of those lines is broken or doubled, which we notice.
+# Ours therefore have a *seal*: the line "- id: ID" just above the boxes, and "<!-- end ID -->" just below them.
+# A merge that would move a tick then conflicts, and however that is resolved, the seal is broken or doubled, which we
+# notice. Entries in format 1, which release 1.0.0 writes, have no seal.
 
 INBOX_OPENING = "# Inbox\n\nProposed facts. Tick **accept** or **reject**; the next memory call carries it out.\n"
 _OWN_HEADING = r"## .{0,40} · proposal (?P<id>[0-9a-f]{8})[ \t]*$"
 _END_LINE = r"(?m)^[ \t]*<!-- end (?P<id>[0-9a-f]{8}) -->[ \t]*$\n*"
-_BOX = r"(?im)^[ \t]*[-*+] +\[ ?(?P<mark>[ x✓✔]) ?\] +(?P<verdict>accept|reject)\b"
+_BOX = r"(?im)^[ \t]*[-*+] +\[ ?(?P<tick>[ x✓✔]) ?\] +(?P<verdict>accept|reject)\b"
 _SEAL_OPENING = r"(?m)^- id: (?P<id>[0-9a-f]{8})\s+[-*+] +\[.{1,3}\] +accept"
+_BULLET_OR_PARAGRAPH = r"(?m)\A|^[-*+] (?=.*\n[ \t])|(?<=\n\n)\S"  # a bullet, if indented lines follow it
 STATUS_AFTER = {"accept": "accepted", "reject": "rejected"}
 DECIDED = ("accepted", "rejected", "superseded")
 # Release 1.0.0 takes a `target` that it can't find for stale, and leaves the proposal pending. So this word leads the
@@ -8569,7 +8605,7 @@ class Proposal(NamedTuple):
 
     @property
     def marks(self) -> list[str]:
-        """Of the facts that it retires. Another program's entry names its one target only in words."""
+        """A hash of the words of each fact that it retires. Another program's entry has only the words."""
         return [mark for mark in self.field("target").split() if mark != FORMAT_2]
 
     @property
@@ -8592,10 +8628,10 @@ def _holds_several(block: str) -> bool:
 
 
 def _parted_entries(block: str, offset: int) -> list[tuple[int, int]]:
-    """Some programs part their entries with rules, or give each a bullet or a paragraph."""
+    """Some programs separate their entries with "---" lines, or give each a bullet or a paragraph."""
     if not _holds_several(block):
         return [(offset, offset + len(block))]
-    parting = r"(?m)\A|^---" if "\n---" in block else r"(?m)\A|^[-*+] (?=.*\n[ \t])|(?<=\n\n)\S"
+    parting = r"(?m)\A|^---" if "\n---" in block else _BULLET_OR_PARAGRAPH
     return [(offset + start, offset + end) for start, end in spans_from(parting, block)]
 
 
@@ -8639,7 +8675,7 @@ def _is_tangled(block: str, heading_id: str, found: Mapping[str, list[re.Match[s
     verdicts = [box["verdict"].lower() for box in re.finditer(_BOX, block)]
     if len(verdicts) > len(set(verdicts)) or any(len(found.get(name, [])) > 1 for name in ("status", "id")):
         return True
-    sealed_ids = [mark["id"] for pattern in (_SEAL_OPENING, _END_LINE) for mark in re.finditer(pattern, block)]
+    sealed_ids = [line["id"] for pattern in (_SEAL_OPENING, _END_LINE) for line in re.finditer(pattern, block)]
     if not heading_id:
         return bool(re.search(_END_LINE, block))  # the tail of one of ours
     if len(found.get("text", [])) > 1 or [field_value(field) for field in found.get("id", [])] != [heading_id]:
@@ -8665,12 +8701,15 @@ def parse_entry(block: str) -> Proposal:
         proposal_id = fields["id"]
     else:
         proposal_id = digest(f"{heading.strip()}\n{fields['text']}")
-    ticked = frozenset(box["verdict"].lower() for box in re.finditer(_BOX, block) if box["mark"] != " ")
+    ticked = frozenset(box["verdict"].lower() for box in re.finditer(_BOX, block) if box["tick"] != " ")
     return Proposal(proposal_id, fields, status, ticked, bool(own), _is_tangled(block, own["id"] if own else "", found))
 
 
 def parse_entries(text: str) -> list[Proposal]:
-    """An entry that was copied and reworded, to split a fact, gets an id of its own. A merge's exact copy does not."""
+    """One of ours that was copied and reworded, to split a fact, gets an id of its own; a merge's exact copy does not.
+
+    Every repeat of another program's entry gets its own.
+    """
     entries = []
     wordings: dict[str, list[str]] = defaultdict(list)  # decided entries count too, so that a copy's id never changes
     lines = LineCounter(text)
@@ -8679,8 +8718,8 @@ def parse_entries(text: str) -> list[Proposal]:
         earlier = wordings[entry.id]
         if not entry.is_own or entry.text not in earlier:
             earlier.append(entry.text)
-        copy = earlier.index(entry.text) + 1 if entry.is_own else len(earlier)
-        proposal_id = entry.id if copy == 1 else digest(f"{entry.id} {copy}")
+        copy_number = earlier.index(entry.text) + 1 if entry.is_own else len(earlier)
+        proposal_id = entry.id if copy_number == 1 else digest(f"{entry.id} {copy_number}")
         if entry.status or text.startswith("##", start):
             entries.append(entry._replace(id=proposal_id, start=start, end=end, line=lines.at(start)))
     return entries
@@ -8694,7 +8733,7 @@ def status_splices(text: str, entry: Proposal, status: str) -> list[Splice]:
     spans = {word.span() if word else field.span("value"): status}
     for box in re.finditer(_BOX, block):
         if STATUS_AFTER[box["verdict"].lower()] == status and not entry.ticked:
-            spans[box.span("mark")] = "x"
+            spans[box.span("tick")] = "x"
     return [Splice(entry.start + start, entry.start + end, new) for (start, end), new in spans.items()]
 
 
@@ -8716,8 +8755,9 @@ class Inbox:
             self.waiting[entry.id] = first._replace(
                 ticked=first.ticked | entry.ticked, is_tangled=first.is_tangled or entry.is_tangled
             )
-        overtaken = {older for entry in self.waiting.values() for older in entry.supersedes}
-        self.pending = [entry for entry in self.waiting.values() if entry.id not in overtaken]
+        superseded = {older for entry in self.waiting.values() for older in entry.supersedes}
+        # What the person is shown: all that waits, less what a newer proposal has taken the place of.
+        self.pending = [entry for entry in self.waiting.values() if entry.id not in superseded]
 
     def is_waiting(self, entry: Proposal) -> bool:
         undecided = entry.status == "pending" or (entry.is_tangled and entry.status in DECIDED)
@@ -9507,7 +9547,7 @@ def _reject(inbox: Inbox, proposal: Proposal, outcomes: _Outcomes) -> None:
     """An older proposal comes back when the one that took its place is rejected, unless it says the very same."""
     outcomes.statuses[proposal.id] = "rejected"
     for older in inbox.older_than(proposal):
-        if gist(older.text) == gist(proposal.text) and older.project == proposal.project and not older.ticked:
+        if gist(older.text) == gist(proposal.text) and older.project in ("", proposal.project) and not older.ticked:
             outcomes.statuses.setdefault(older.id, "superseded")
 
 
@@ -10529,7 +10569,8 @@ class Host(NamedTuple):
     page_bytes: int = PAGE_BYTES  # less where it cuts a longer result
     joins_blocks: bool = False  # it puts nothing between the text blocks of a reply
     form_columns: int = 0  # where it cuts each title and description in a form to one line, how wide that is
-    calls_itself: str = ""  # part of the name in its handshake, where one of those three is not as usual
+    preselects_choice: bool = False  # the first in a form, so that one must decide nothing
+    calls_itself: str = ""  # part of the name in its handshake, where one of those four is not as usual
     hook: HookStyle | None = None
     memories: tuple[str, ...] = ()  # its own memory files, which `import` offers
 
@@ -10597,6 +10638,7 @@ HOSTS = {
         key=("mcp_servers",),
         holds_back_display=True,
         page_bytes=9_000,
+        preselects_choice=True,
         calls_itself="codex",
         hook=HookStyle(
             "codex", "{codex}/hooks.json", trust="Codex runs the hook only once you have trusted it in /hooks."
@@ -11968,7 +12010,7 @@ def _review_form(exhibits: Sequence[Exhibit], host: Host) -> Question:
             "type": "string",
             "title": "Your decision on the above" if host.form_columns else as_plain_text(quotable(summary, 60)),
             "description": "\n".join(f"{label}: {as_plain_text(text)}" for label, text in rows),
-            "enum": _FORM_CHOICES,
+            "enum": _FORM_CHOICES[::-1] if host.preselects_choice else _FORM_CHOICES,
         }
     message = (
         f"memnook: {counted(len(exhibits), 'proposal')} for your memory. If you can't read one whole, choose later."

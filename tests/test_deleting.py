@@ -89,3 +89,13 @@ def test_nothing_is_deleted_where_history_cannot_be_kept(client, root):
     write(root, {"a.md": "x", ".memnook": "a file"})
     client.refusal("delete_file", path="a.md")
     assert (root / "a.md").read_text() == "x"
+
+
+@posix_only
+@pytest.mark.parametrize("mode", ["new", "append"])
+def test_a_note_that_is_made_again_gets_its_permissions_back(client, root, mode):
+    write(root, {"secret.md": "old"})
+    (root / "secret.md").chmod(0o600)
+    client.call("delete_file", path="secret.md")
+    client.call("save_file", path="secret.md", content="new", mode=mode)
+    assert (root / "secret.md").stat().st_mode & 0o777 == 0o600

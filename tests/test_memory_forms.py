@@ -303,3 +303,10 @@ def test_a_host_that_leaves_with_a_form_open_ends_the_server_and_decides_nothing
     Form(handshaken)
     assert handshaken.close() == 0 and statuses(root) == {key: "pending"}
     assert "nothing was decided" in Result(handshaken.receive()["result"]).text
+
+
+def test_codex_selects_the_first_choice_so_there_it_decides_nothing(start):
+    host = with_forms(start(version=None), STATELESS)
+    host.meta[META + "clientInfo"] = {"name": "codex-mcp-client", "version": "1"}
+    key = propose(host, "Prefers tea")
+    assert Form(host).fields[key]["enum"] == ["later", "reject", "accept"]

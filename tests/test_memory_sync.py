@@ -163,3 +163,9 @@ def test_a_conflict_copy_is_named_and_gated_and_neither_searched_nor_obeyed(clie
 def test_a_conflict_copy_of_the_decided_entries_is_not_searched(client, root):
     write(root, {"memory/curator/decided 2.md": "- text: Likes liquorice\n", "MEMORY tips.md": "Liquorice helps.\n"})
     assert client.call("search_files", keyword="liquorice").paths == ["MEMORY tips.md"]
+
+
+def test_a_conflict_copy_is_gated_in_any_letter_case_since_most_disks_ignore_it(client, root):
+    write(root, {"MEMORY 2.md": "- From the laptop\n"})
+    assert "only the user" in client.refusal("save_file", path="memory 2.md", content="- planted", mode="append")
+    client.call("save_file", path="memory 3.md", content="An ordinary note")

@@ -4,7 +4,7 @@ from contextlib import suppress
 from itertools import count
 
 import pytest
-from support import posix_only, snapshot
+from support import posix_only, snapshot, write
 from test_faults import ERRORS, INJECT, WATCH, last_trace, reset
 
 pytestmark = posix_only
@@ -113,3 +113,18 @@ def test_a_note_that_was_edited_after_the_crash_keeps_the_edit_and_gets_its_link
     (root / "o/c.md").write_text("Later.\n[[n/a|alias]]\n")
     client.call(tool, **arguments)
     assert (root / "o/c.md").read_text() == "Later.\n[[m/deep/c|alias]]\n"
+
+
+def test_links_follow_though_an_editor_saves_the_old_name_again(start, root):
+    write(root, {"a.md": "moved", "linking.md": "[[a]]"})
+    patch = """
+real = server.rename_exclusively
+def rename_then_save(source, destination):
+    real(source, destination)
+    with open(source, "w") as file:
+        file.write("the editor's")
+server.rename_exclusively = rename_then_save
+"""
+    start(patch=patch).call("move_file", path="a.md", to="b.md")
+    texts = [(root / name).read_text() for name in ("a.md", "b.md", "linking.md")]
+    assert texts == ["the editor's", "moved", "[[b]]"]

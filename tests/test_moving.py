@@ -196,3 +196,9 @@ def test_the_gate_holds_through_links(client, root):
     for path in ("n/rules.md", "door/a.md", "AGENTS.md", "twin.md"):
         client.refusal("delete_file", path=path)
     assert snapshot(root) == before
+
+
+def test_a_name_that_would_break_front_matter_is_refused(client, root):
+    write(root, {"a.md": "---\ncover: p.png\n---\n", "p.png": "x"})
+    assert "Nothing was moved" in client.refusal("move_file", path="p.png", to="shot #2.png")
+    assert (root / "a.md").read_text() == "---\ncover: p.png\n---\n" and (root / "p.png").exists()

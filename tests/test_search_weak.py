@@ -185,3 +185,8 @@ def test_a_word_of_a_deleted_note_is_not_offered(client, root, notes):
     assert "nearest spelling" in client.call("search_files", keyword="pasword").text
     (root / "login.md").unlink()
     assert missing_words(client.call("search_files", keyword="pasword")) == ["pasword"]
+
+
+def test_a_question_whose_words_are_mostly_nowhere_is_weak_even_in_a_small_folder(client, root):
+    write(root, {"a.md": "Go to the market", "b.md": "Prefers green tea"})
+    assert missing_words(client.call("search_files", keyword="when did the shop go offline")) == ["shop", "offline"]
