@@ -220,6 +220,16 @@ def save_and_find(client, number):
     require(f"new/{path}" in search(client, query), "a saved note was not found")
 
 
+def measure_wordings(client, questions):
+    """One search in three wordings, beside the same three one after another. Unrelated ones share no work."""
+    together, apart = [], []
+    for at in range(len(questions) - 2):
+        first, *others = wordings = [question for question, _ in questions[at : at + 3]]
+        together.append(timed(partial(client.call, "search_files", keyword=first, also=others, limit=5))[0])
+        apart.append(sum(timed(search, client, wording)[0] for wording in wordings))
+    report("search in three wordings", median(together), "ms", [("three searches", median(apart))])
+
+
 def measure_pauses(root, client, restart_ms, questions):
     """A large folder is walked again after 2 s or ten times the last walk, which takes less than a restart."""
     times, pause = [], max(FRESH_SECONDS, 10 * restart_ms / 1000) + 0.1
@@ -284,6 +294,7 @@ def measure_search(count, mcpvault=None):
             require(len(answered) >= LEAST_RIGHT * len(questions), f"only {len(answered)} questions found their note")
             report("search", median(times), "ms", [("FTS5", median(theirs))])
             print(f"  right: {len(answered)} of {len(questions)}; FTS5 {their_right}")
+            measure_wordings(client, questions)
             peer_memory = measure_mcpvault(root, client, mcpvault, queries, times) if mcpvault else []
             report("save and find", median(timed(save_and_find, client, count + n)[0] for n in range(9)), "ms")
             report("peak memory, with the first index", peak_megabytes(client), "MiB", peer_memory)
