@@ -1,6 +1,7 @@
 """delete_file puts a file away in history, and only what can come back."""
 
 import os
+import re
 
 import pytest
 from support import posix_only, snapshot, write
@@ -40,10 +41,10 @@ def test_a_note_comes_back_by_its_bare_name_after_its_folder_has_gone_too(client
     assert (root / "n/a.md").read_bytes() == last
 
 
-def test_a_deleted_note_comes_back_by_the_name_that_deleted_it(client, root):
+def test_the_reply_says_how_to_undo_it(client, root):
     write(root, {"n/a.md": "x"})
-    client.call("delete_file", path="[[a]]")
-    client.call("save_file", path="[[a]]", mode="restore")
+    path, mode, version = re.findall('"(.*?)"', client.call("delete_file", path="[[a]]").text)
+    client.call("save_file", path=path, mode=mode, version=version)
     assert (root / "n/a.md").read_text() == "x"
 
 
