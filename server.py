@@ -5611,7 +5611,7 @@ def wordings_of(first: str, others: Sequence[str]) -> list[Query]:
 K1 = 1.2  # BM25's two parameters
 _B = 0.75
 _SPARSE = b"s"  # postings that hold a text's 16-bit number for each occurrence
-_DENSE = b"d"  # postings that hold a count for each text
+_DENSE = b"d"  # postings that hold a count for each text, deflated
 _MOST_DRAFT_TEXTS = 8192
 _MOST_DRAFT_OCCURRENCES = 5_000_000  # these two bound the memory that indexing takes
 _MOST_DRAFT_TERMS = 400_000
@@ -5707,7 +5707,7 @@ class Draft:
             else:
                 counts = bytearray(self.texts)
                 _tally(counts, 0, numbers)
-                postings[term] = _DENSE + counts
+                postings[term] = _DENSE + zlib.compress(counts, 1)
         for key, words in spellings.items():
             postings[key] = " ".join(words).encode()
         return postings
@@ -5790,7 +5790,8 @@ class Corpus:
         counts = bytearray(len(self.alive))
         for first, data in postings:
             if data.startswith(_DENSE):
-                counts[first : first + len(data) - 1] = data[1:]
+                part = zlib.decompress(data[1:], bufsize=_MOST_DRAFT_TEXTS)
+                counts[first : first + len(part)] = part
             else:
                 _tally(counts, first, data[1:])
         return counts
@@ -6298,12 +6299,13 @@ def excerpt(text: str, position: int, size: int) -> str:
 # A segment never changes once it is made. Its entries say which stamp each file had, so every server can tell by itself
 # which of them still hold, and servers can share segments without agreeing on anything.
 
-CACHE_FORMAT = 2  # raise it when terms or entries change
+CACHE_FORMAT = 3  # raise it when terms or entries change
 _CACHE_FILE = r"[0-9a-f]{8}-\d+-\d+\.sqlite(?:\.lock|-journal)?"
 _UNUSED_CACHE_DAYS = 90
 _BUSY_SECONDS = 2  # that we wait for another server's write
 PART_BITS = 20  # a key in the cache is a segment's number, then so many bits for the part's
-TERMS_PER_BUCKET = 8
+TERMS_PER_BUCKET = 12
+_TERM_END = b"\xff"  # which no text has in UTF-8
 UNSURE = Stamp(-1, 0, 0, 0, ON_DISK)  # in an entry, for a file that must be read again
 
 
@@ -6423,6 +6425,26 @@ class Cache:
                 database.execute("delete from parts where key >= ? and key < ?", keys)
 
 
+def _packed_bucket(postings: Mapping[str, bytes]) -> tuple[bytes, Sequence[int], bytes]:
+    """The terms, the size of each one's postings, and those joined. A dict would take half as much space again."""
+    sizes = list(map(len, postings.values()))
+    are_small = max(sizes, default=0) < 256
+    terms = _TERM_END.join(map(str.encode, postings))
+    return terms, bytes(sizes) if are_small else sizes, b"".join(postings.values())
+
+
+def _postings_in(bucket: tuple[bytes, Sequence[int], bytes], term: str) -> bytes:
+    """Empty if the term is not there."""
+    joined_terms, sizes, data = bucket
+    terms = joined_terms.split(_TERM_END)
+    wanted = term.encode()
+    if wanted not in terms:
+        return b""
+    place = terms.index(wanted)
+    start = sum(sizes[:place])
+    return data[start : start + sizes[place]]
+
+
 class Segment:
     """The entries and postings of some notes. In the cache, part 0 has the entries; the rest are buckets of terms."""
 
@@ -6434,7 +6456,7 @@ class Segment:
         self.postings: dict[str, bytes] | None = None  # if they are held in memory
         self.lost = False
         # A small segment is in time merged with others.
-        self.small = len(entries) <= 512 and buckets <= 12_000 and sum(entry.length for entry in entries) <= 500_000
+        self.small = len(entries) <= 512 and buckets <= 8_000 and sum(entry.length for entry in entries) <= 500_000
 
     @classmethod
     def load(cls, store: Cache, key: int) -> Segment:
@@ -6455,7 +6477,7 @@ class Segment:
         saved = False
         for _ in range(2):  # the first failure clears a damaged file away
             with suppress(CacheLost):
-                self.store.put(self.key, [(self.buckets, rows), *buckets])
+                self.store.put(self.key, chain([(self.buckets, rows)], map(_packed_bucket, buckets)))
                 saved = True
                 break
         if not saved or (self.small and keep_in_memory):
@@ -6470,7 +6492,7 @@ class Segment:
         except CacheLost:
             self.lost = True
             raise
-        return {term: buckets[home][term] for term, home in homes.items() if term in buckets[home]}
+        return {term: data for term, home in homes.items() if (data := _postings_in(buckets[home], term))}
 
 
 class SegmentRow:

@@ -56,12 +56,12 @@ def prepare(root, kind, number):
     )
 
 
-def kill_rounds(start, root, patch, kinds):
+def kill_rounds(start, root, patch, kinds, within=0.04):
     """Kill one server in each round; check the files; let the next server finish the write that was cut short."""
     chance, tally, client = random.Random(6), Counter(), start(patch=patch)
     for kind in kinds:
         reset(root, {**STORE, "a.md": NOTE})
-        killer = threading.Timer(chance.uniform(0, 0.04), client.process.kill)
+        killer = threading.Timer(chance.uniform(0, within), client.process.kill)
         with suppress(EOFError, BrokenPipeError):
             for number in count():
                 tool, arguments, new = prepare(root, kind, number)
@@ -92,7 +92,7 @@ def test_a_kill_at_a_random_moment_leaves_each_file_old_or_new(start, root, full
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_same_check_catches_a_writer_that_is_not_atomic(start, root, kind):
     with pytest.raises(Torn):
-        kill_rounds(start, root, SLOW.replace("0.001", "0.02") + IN_PLACE, [kind] * 200)
+        kill_rounds(start, root, SLOW.replace("0.001", "0.02") + IN_PLACE, [kind] * 200, within=0.5)
 
 
 @pytest.mark.parametrize("kind", ["new", "overwrite", "accept"])

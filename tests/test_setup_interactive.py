@@ -101,7 +101,8 @@ def test_the_menu_leads_through_setup_and_waits_before_it_closes(home, root):
     with Terminal(launcher(), host_env(home, "")) as terminal:
         assert "review" in terminal.expect("doctor")
         terminal.press("x1")
-        for question, answer in [("Cursor.*\n.*all", ""), ("path", root), ("Write", "y"), ("starter", "y")]:
+        answers = [("Cursor.*\n.*all", ""), ("path", root), ("Write", "y"), ("starter", "y"), ("to hide", "")]
+        for question, answer in answers:
             terminal.expect(question)
             terminal.type(f"{answer}{ENTER}")
         assert "Indexed 2 files" in terminal.expect("Enter to close")
