@@ -5643,6 +5643,12 @@ def _tally(counts: bytearray, first: int, numbers: bytes | bytearray) -> None:
             pass
 
 
+def _deflated(counts: bytearray) -> bytes:
+    """Counts repeat only in runs of zeros, so looking for nothing but runs is both quicker and smaller."""
+    deflater = zlib.compressobj(1, strategy=zlib.Z_RLE)
+    return deflater.compress(counts) + deflater.flush()
+
+
 def _spelling_list(first_letter: str, length: int) -> str:
     """The term whose "postings" list the words of a length that start with a letter."""
     return f"<{first_letter}{length}"
@@ -5707,7 +5713,7 @@ class Draft:
             else:
                 counts = bytearray(self.texts)
                 _tally(counts, 0, numbers)
-                postings[term] = _DENSE + zlib.compress(counts, 1)
+                postings[term] = _DENSE + _deflated(counts)
         for key, words in spellings.items():
             postings[key] = " ".join(words).encode()
         return postings
@@ -6425,12 +6431,12 @@ class Cache:
                 database.execute("delete from parts where key >= ? and key < ?", keys)
 
 
-def _packed_bucket(postings: Mapping[str, bytes]) -> tuple[bytes, Sequence[int], bytes]:
+def _packed_bucket(terms: Sequence[str], postings: Mapping[str, bytes]) -> tuple[bytes, Sequence[int], bytes]:
     """The terms, the size of each one's postings, and those joined. A dict would take half as much space again."""
-    sizes = list(map(len, postings.values()))
+    data = list(map(postings.__getitem__, terms))
+    sizes = list(map(len, data))
     are_small = max(sizes, default=0) < 256
-    terms = _TERM_END.join(map(str.encode, postings))
-    return terms, bytes(sizes) if are_small else sizes, b"".join(postings.values())
+    return _TERM_END.join(map(str.encode, terms)), bytes(sizes) if are_small else sizes, b"".join(data)
 
 
 def _postings_in(bucket: tuple[bytes, Sequence[int], bytes], term: str) -> bytes:
@@ -6469,15 +6475,16 @@ class Segment:
         return 1 + zlib.crc32(term.lstrip(LABEL + STEM + PREFIX).encode()) % self.buckets
 
     def save(self, postings: dict[str, bytes], *, keep_in_memory: bool) -> None:
-        buckets: list[dict[str, bytes]] = [{} for _ in range(self.buckets)]
-        for term, data in postings.items():
-            buckets[self.bucket(term) - 1][term] = data
+        buckets: list[list[str]] = [[] for _ in range(self.buckets)]
+        for term in postings:
+            buckets[self.bucket(term) - 1].append(term)
         # Marshal takes only plain tuples.
         rows = [(entry.name, tuple(entry.stamp), *entry[2:]) for entry in self.entries]
         saved = False
         for _ in range(2):  # the first failure clears a damaged file away
             with suppress(CacheLost):
-                self.store.put(self.key, chain([(self.buckets, rows)], map(_packed_bucket, buckets)))
+                packed = (_packed_bucket(terms, postings) for terms in buckets)
+                self.store.put(self.key, chain([(self.buckets, rows)], packed))
                 saved = True
                 break
         if not saved or (self.small and keep_in_memory):
@@ -8112,7 +8119,7 @@ def _topics_by_line(text: str) -> dict[int, Topic]:
     }
 
 
-def parse_facts(text: str) -> Iterator[Fact]:
+def parse_facts(text: str, is_wanted: Callable[[Topic], bool] = lambda _: True) -> Iterator[Fact]:
     """Each with the id that is written in it, if any. Code, comments, footnotes and headings are no facts."""
     rows = [*text.split("\n"), ""]
     topics = _topics_by_line(text)
@@ -8120,11 +8127,13 @@ def parse_facts(text: str) -> Iterator[Fact]:
     match_fact = re.compile(FACT).match
     above: list[tuple[int, str]] = []  # the indentation and row of each fact that this one may stand under
     wrapped_to = 0
+    wanted = is_wanted(topic)
     for number, (row, visible) in enumerate(zip(rows, visible_lines(text, with_code=False)), 1):
         if number in topics:
             topic = topics[number]
+            wanted = is_wanted(topic)
             above.clear()
-        elif number > wrapped_to and says_something(visible) and (parts := match_fact(row)):
+        elif wanted and number > wrapped_to and says_something(visible) and (parts := match_fact(row)):
             margin, bullet, day, dated_id, bare_id, words = parts.groups("")
             if not bullet and row.lstrip().startswith("[") and re.fullmatch(DEFINITION, row):
                 wrapped_to = end_of_item(rows, number - 1)
@@ -9968,17 +9977,20 @@ class _Candidates:
     def __init__(self, facts: Facts, project_aliases: tuple[str, ...]) -> None:
         self.aliases = project_aliases
         self.code = _code_under(facts)
+        self.cached_item = cache(self.item)  # the facts are fitted twice if they don't all fit
         self.untrue = {line for lines in facts.conflicts for line in lines}
+        in_scope = list(parse_facts(facts.text, self.is_in_scope))  # a chat waits, so other projects' are not parsed
         if "until" in facts.text.lower():
-            self.untrue.update(line for fact in facts.as_written if has_ended(fact.text) for line in fact.lines)
+            self.untrue.update(line for fact in in_scope if has_ended(fact.text) for line in fact.lines)
         self.of_project: list[Fact] = []
         self.general: list[Fact] = []
-        for topic, group in groupby(facts.as_written, attrgetter("topic")):
+        for topic, group in groupby(in_scope, attrgetter("topic")):
             uppermost = (fact for fact in group if fact.parent == topic.line or not fact.is_under_bullet)
-            if not topic.projects:
-                self.general += [fact for fact in uppermost if fact.line not in self.untrue]
-            elif any(names_project(name, topic.projects) for name in project_aliases):
-                self.of_project += [fact for fact in uppermost if fact.line not in self.untrue]
+            kept = self.of_project if topic.projects else self.general
+            kept.extend(fact for fact in uppermost if fact.line not in self.untrue)
+
+    def is_in_scope(self, topic: Topic) -> bool:
+        return not topic.projects or any(names_project(name, topic.projects) for name in self.aliases)
 
     def __len__(self) -> int:
         return len(self.of_project) + len(self.general)
@@ -10002,7 +10014,7 @@ class _Candidates:
     def fitting(self, room: int) -> list[_Item]:
         kept = []
         paid_headings = set()
-        for item in map(self.item, self.by_priority()):
+        for item in map(self.cached_item, self.by_priority()):
             size = size_of([item.text] if item.heading in paid_headings else ["", item.heading, item.text])
             if size <= room:
                 kept.append(item)
@@ -13468,6 +13480,9 @@ def _hook_answer(style: HookStyle, event: object, text: str) -> dict[str, object
 
 def run_hook(host_name: str, settings: Callable[[], Settings], project: str = "") -> NoReturn:
     """It never holds a chat up or fails it. Any fault, even a folder that hangs, gives one line and status 0."""
+    import gc
+
+    gc.disable()  # this process ends in a moment
     style = HOOK_STYLES[host_name]
     event = _read_event()
     texts = [f"{_NO_BRIEFING} the notes folder gave no answer in {_HOOK_SECONDS:g} s."]
