@@ -63,7 +63,7 @@ if TYPE_CHECKING:
 # ==== base ============================================================================================================
 # Limits, settings, the kinds of refusal, and small helpers for wording and for big integers.
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 MAX_REQUEST_BYTES = 32 << 20
 MAX_JSON_DEPTH = 100
