@@ -8212,6 +8212,15 @@ class Facts:
         return list(parse_facts(self.text))
 
     @cached_property
+    def by_line(self) -> dict[int, list[Fact]]:
+        """For each line, the facts that it is part of, the outermost first."""
+        holders = defaultdict(list)
+        for fact in self.as_written:
+            for line in fact.lines:
+                holders[line].append(fact)
+        return holders
+
+    @cached_property
     def all(self) -> list[Fact]:
         """Each with an id and a mark. They come from its words, and from its place too if the words stand twice."""
         places = Counter(words for words, _ in {(fact.text, fact.parent) for fact in self.as_written})
@@ -9818,7 +9827,7 @@ def search_memory(
 
 def standing_of(facts: Facts, line: int) -> list[str]:
     """What must be said of a line of MEMORY.md that is shown by itself."""
-    holders = [fact for fact in facts.as_written if fact.line <= line and line in fact.lines]
+    holders = facts.by_line.get(line, [])
     labels = [f"project {fact.project}" for fact in holders[:1] if fact.project]
     labels += [f"expired on {last_day_of(fact.text)}" for fact in holders if has_ended(fact.text)][:1]
     if facts.is_in_conflict(line):

@@ -220,13 +220,17 @@ def save_and_find(client, number):
     require(f"new/{path}" in search(client, query), "a saved note was not found")
 
 
-def measure_wordings(client, questions):
-    """One search in three wordings, beside the same three one after another. Unrelated ones share no work."""
+def measure_wordings(root, questions):
+    """One search in three wordings, beside three searches. Each has its own server, which keeps recent terms."""
     together, apart = [], []
-    for at in range(len(questions) - 2):
-        first, *others = wordings = [question for question, _ in questions[at : at + 3]]
-        together.append(timed(partial(client.call, "search_files", keyword=first, also=others, limit=5))[0])
-        apart.append(sum(timed(search, client, wording)[0] for wording in wordings))
+    with start(root) as one, start(root) as other:
+        search(one, "warm")
+        search(other, "warm")
+        for at in range(0, len(questions) - 2, 3):
+            wordings = [question for question, _ in questions[at : at + 3]]
+            in_one_call = partial(one.call, "search_files", keyword=wordings[0], also=wordings[1:], limit=5)
+            together.append(timed(in_one_call)[0])
+            apart.append(sum(timed(search, other, wording)[0] for wording in wordings))
     report("search in three wordings", median(together), "ms", [("three searches", median(apart))])
 
 
@@ -294,11 +298,11 @@ def measure_search(count, mcpvault=None):
             require(len(answered) >= LEAST_RIGHT * len(questions), f"only {len(answered)} questions found their note")
             report("search", median(times), "ms", [("FTS5", median(theirs))])
             print(f"  right: {len(answered)} of {len(questions)}; FTS5 {their_right}")
-            measure_wordings(client, questions)
             peer_memory = measure_mcpvault(root, client, mcpvault, queries, times) if mcpvault else []
             report("save and find", median(timed(save_and_find, client, count + n)[0] for n in range(9)), "ms")
             report("peak memory, with the first index", peak_megabytes(client), "MiB", peer_memory)
         report("cache on disk", megabytes(root.with_name("cache").rglob("*")), "MiB", [("FTS5", size)])
+        measure_wordings(root, questions)
         measure_restarts(root, answered, peer_memory)
 
 
