@@ -51,9 +51,10 @@ server.Indexer.draft_file = lambda *given: (hang_at(45), draft_file(*given))
     + """
 put = server.Cache.put
 def halfway(parts):
-    yield parts[0]
+    parts = iter(parts)
+    yield next(parts)
     hang_at(1)
-    yield from parts[1:]
+    yield from parts
 server.Cache.put = lambda cache, key, parts: put(cache, key, halfway(parts))
 """,
 }
