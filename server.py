@@ -1909,7 +1909,15 @@ _COLOUR_TYPES = {  # each with its channels, and the bits that a sample may have
 }
 _NO_FILTER, _SUB, _UP, _AVERAGE, _PAETH = range(5)
 # The passes of an interlaced picture (§8.2): first column, first row, and the steps across and down.
-_ADAM7 = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2))
+_ADAM7 = (
+    (0, 0, 8, 8),  # the top left pixel of each 8×8 tile
+    (4, 0, 8, 8),  # from here on, each pass doubles the columns or the rows, in turn
+    (0, 4, 4, 8),
+    (2, 0, 4, 4),
+    (0, 2, 2, 4),
+    (1, 0, 2, 2),
+    (0, 1, 1, 2),  # every odd row, whole
+)
 _CRITICAL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
 _CHUNK_SIZES = {b"pHYs": 9, b"gAMA": 4, b"cHRM": 32, b"sRGB": 1, b"acTL": 8, b"fcTL": 26}
 _MOST_METADATA_BYTES = 1 << 20  # once inflated
@@ -4583,6 +4591,7 @@ def new_file_bytes(name: str, edit: Edit) -> bytes:
 # a write that is `authorised`, by the person or the token, may change one.
 
 MEMORY_FILES = (MEMORY_FILE, INBOX_FILE, LEDGER_FILE, DECIDED_FILE)  # which change together, under the top's lock
+WHY_GATED = "is part of the memory or of a host's instructions, which only the user changes."
 _WRITE_ATTEMPTS = 3  # against an editor, which ignores our lock
 _MOST_NAMES_COMPARED = 20_000  # to suggest the nearest
 
@@ -4760,10 +4769,7 @@ class Folder:
 
     def check_gate(self, places: Collection[Place]) -> None:
         if gated := self.gated_among(places):
-            raise Gated(
-                f"{gated[0]} is part of the memory or of a host's instructions, which only the user changes. "
-                "Save an ordinary note under another name."
-            )
+            raise Gated(f"{gated[0]} {WHY_GATED} Save an ordinary note under another name.")
 
     def check_may_write(self, *places: Place, authorised: bool = False) -> None:
         if self.read_only:
@@ -5196,10 +5202,12 @@ class Vault:
         named = self.find(typed)
         if named.section or named.is_block:
             raise Refusal('That names a section or a block, not a file. To edit it, use save_file with mode "replace".')
-        return self.existing(typed)
+        return self.if_present(named.place)
 
     def existing(self, typed: str) -> Place:
-        place = self.find(typed).place
+        return self.if_present(self.find(typed).place)
+
+    def if_present(self, place: Place) -> Place:
         if not os.path.lexists(place.path):
             raise self.folder.missing(place)
         return place
@@ -7620,10 +7628,7 @@ def _contents_of(folder: Folder, place: Place) -> list[str]:
 def _check_not_gated(folder: Folder, places: Sequence[Place]) -> None:
     """As the door will check, but with advice that suits a move."""
     if gated := folder.gated_among(places):
-        raise Refusal(
-            f"{gated[0]} is part of the memory or of a host's instructions, which only the user changes. "
-            "Ask the user to move or delete it."
-        )
+        raise Refusal(f"{gated[0]} {WHY_GATED} Ask the user to move or delete it.")
 
 
 def _check_movable(folder: Folder, move: Move, names: Sequence[str]) -> None:
@@ -11899,7 +11904,8 @@ def memory_search(call: Call, *, query: str, also: Sequence[str], limit: int | N
     reply.add(more_line(offset + shown, len(hits)))
     pending = _pending_proposals(memory)
     if pending and not offset:
-        reply.add(*_unreviewed_lines(search_pending(memory, wordings_of(query, also), pending)[:3]))
+        fresh_wordings = wordings_of(query, also)  # ranking has added the memory's spellings to the first ones
+        reply.add(*_unreviewed_lines(search_pending(memory, fresh_wordings, pending)[:3]))
     if not hits and not memory.read(MEMORY_FILE):
         reply.add(_NO_MEMORY, _how_to_begin(call.settings))
     reply.add(*faults)

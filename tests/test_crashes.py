@@ -11,7 +11,7 @@ from itertools import count
 
 import pytest
 from support import posix_only, snapshot, write
-from test_faults import ENTRY, INBOX, LEDGER, STORE, WATCH, WRITES, reset, state
+from test_faults import ENTRY, INBOX, LEDGER, STORE, WATCH, WRITES, killed_at, reset, state
 
 pytestmark = posix_only
 
@@ -104,12 +104,7 @@ def test_a_kill_at_each_step_of_a_write_is_mended_by_the_next_server(start, clie
     new = state(root)
     for step in count():
         reset(root, files)
-        patch = f"""{WATCH}
-steps = iter(range(999))
-def before(name):
-    if name in ("write", "link", "replace", "unlink") and next(steps) == {step}:
-        os.kill(os.getpid(), 9)
-"""
+        patch = killed_at(step, ("write", "link", "replace", "unlink"))
         with suppress(EOFError):
             start(patch=patch).call(tool, **arguments)
             break

@@ -81,6 +81,16 @@ WRITES = {
 }
 
 
+def killed_at(step, operations):
+    """A patch that kills the server just before one of these operations, counting from 0."""
+    return f"""{WATCH}
+steps = iter(range(999))
+def before(name):
+    if name in {operations!r} and next(steps) == {step}:
+        os.kill(os.getpid(), 9)
+"""
+
+
 def reset(root, files):
     for path in root.iterdir():
         shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 from support import posix_only, snapshot, write
-from test_faults import ERRORS, INJECT, WATCH, last_trace, reset
+from test_faults import ERRORS, INJECT, killed_at, last_trace, reset
 
 pytestmark = posix_only
 
@@ -55,12 +55,7 @@ def test_a_kill_at_each_step_is_mended_by_asking_again(start, client, root, full
     new = outcome(client, root, kind)
     for step in count():
         reset(root, FILES)
-        patch = f"""{WATCH}
-steps = iter(range(999))
-def before(name):
-    if name in ("link", "rename", "replace", "unlink") and next(steps) == {step}:
-        os.kill(os.getpid(), 9)
-"""
+        patch = killed_at(step, ("link", "rename", "replace", "unlink"))
         with suppress(EOFError):
             start(patch=patch).call(tool, **arguments)
             break
